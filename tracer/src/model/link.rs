@@ -1,0 +1,143 @@
+//! Namespaces, their devices, and what decides where a packet goes next.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::observation::Mac;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Namespace {
+    /// `namespace/pod` for a pod, else its name in /run/netns, else `host` or `netns INODE`.
+    pub name: String,
+    pub is_pod: bool,
+    /// It is the machine's first namespace, where a command runs with no prefix.
+    pub is_host: bool,
+    /// A quoted shell prefix that runs a command there, such as `ip netns exec blue `.
+    pub enter_command: String,
+    pub links: Vec<Link>,
+}
+
+impl Namespace {
+    pub fn link(&self, index: u32) -> Option<&Link> {
+        self.links.iter().find(|link| link.index == index)
+    }
+
+    /// The device that has this address.
+    pub fn owner_of(&self, address: IpAddr) -> Option<&Link> {
+        self.links.iter().find(|link| link.addresses.iter().any(|net| net.addr() == address))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    /// As `ip link` spells it, such as `veth` or `bridge`; `loopback`; empty for a real card.
+    pub kind: String,
+    /// Administratively up.
+    pub up: bool,
+    pub carrier: bool,
+    pub mtu: u32,
+    /// Absent on a device without Ethernet headers.
+    pub mac: Option<Mac>,
+    pub addresses: Vec<IpNet>,
+    /// The bridge or bond that it belongs to.
+    pub master: Option<u32>,
+    /// Set on a bridge port.
+    pub hairpin: Option<bool>,
+    pub promiscuous: bool,
+    /// A bridge's own `nf_call_iptables` and `nf_call_ip6tables`.
+    pub calls_iptables: bool,
+    pub calls_ip6tables: bool,
+    pub tunnel: Option<TunnelConfig>,
+    pub has_xdp: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TunnelConfig {
+    /// Absent for IPIP, and on a device that takes any VNI.
+    pub vni: Option<u32>,
+    pub port: Option<u16>,
+    pub local: Option<IpAddr>,
+    pub remote: Option<IpAddr>,
+}
+
+/// A device's offload settings and driver, as ethtool reports them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Offload {
+    pub driver: String,
+    /// The active features whose names contain `checksum` or `csum`.
+    pub checksum_features: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RouteQuery {
+    pub netns: u32,
+    pub dst: IpAddr,
+    pub src: Option<IpAddr>,
+    /// Look up as for a packet that came in on this device.
+    pub input: Option<u32>,
+    pub mark: u32,
+}
+
+/// The result of `ip route get`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Route {
+    /// The lookup's error number, when it found no usable route.
+    pub error: Option<i32>,
+    pub is_local: bool,
+    pub device: Option<u32>,
+    pub gateway: Option<IpAddr>,
+    pub table: u32,
+    /// The prefix of the route that matched; its length is 0 for a default route.
+    pub prefix: Option<IpNet>,
+}
+
+/// A policy routing rule.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RoutingRule {
+    pub priority: u32,
+    /// Value and mask.
+    pub mark: Option<(u32, u32)>,
+    pub table: u32,
+    /// As `ip rule` would print it.
+    pub text: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Neighbour {
+    pub device: u32,
+    pub mac: Option<Mac>,
+    /// As `ip neigh` spells it, such as `REACHABLE` or `FAILED`.
+    pub state: String,
+}
+
+/// Where a tunnel device sends frames for one MAC address.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TunnelPeer {
+    pub mac: Mac,
+    pub remote: IpAddr,
+}
+
+/// A TCX program or a clsact filter that is not ours.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TcFilter {
+    /// `tcx`, or the classifier's kind, such as `bpf` or `u32`.
+    pub kind: String,
+    /// Absent for TCX.
+    pub priority: Option<u16>,
+    pub handle: u32,
+    pub program_id: Option<u32>,
+    pub program_name: Option<String>,
+    /// Its actions, such as `drop` or `mirred redirect to eth1`.
+    pub actions: Vec<String>,
+}

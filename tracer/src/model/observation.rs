@@ -1,0 +1,229 @@
+//! One sighting of one packet.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use bytes::Bytes;
+use compact_str::CompactString;
+use serde::{Deserialize, Serialize};
+
+use super::rule::{Action, RuleSite};
+use super::{Tuple, is_default};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Observation {
+    /// Inode of the network namespace; 0 in a plain capture.
+    pub netns: u32,
+    pub device: Device,
+    pub event: Event,
+    /// The captured bytes, from the outermost IP header on. A recording keeps this and the next
+    /// three fields in the packet block itself.
+    #[serde(skip)]
+    pub bytes: Bytes,
+    /// The packet's whole length from the same header on.
+    #[serde(skip)]
+    pub length: u32,
+    #[serde(skip)]
+    pub ethernet: Option<Ethernet>,
+    #[serde(skip)]
+    pub vlan: Option<u16>,
+    /// Equal for sightings of one kernel buffer on one node, but reused soon after; 0 if unknown.
+    #[serde(skip_serializing_if = "is_default")]
+    pub buffer: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub mark: u32,
+    #[serde(skip_serializing_if = "is_default")]
+    pub tracking: Tracking,
+    #[serde(skip_serializing_if = "is_default")]
+    pub checksum: ChecksumState,
+    /// The bridge has handed this packet to the IP netfilter hooks.
+    #[serde(skip_serializing_if = "is_default")]
+    pub bridge_netfilter: bool,
+    /// The kernel marked it as redirected by tc. Not every kernel marks every redirect.
+    #[serde(skip_serializing_if = "is_default")]
+    pub redirected: bool,
+    /// The size of the segments that this packet will be cut into; 0 if it is sent as it is.
+    #[serde(skip_serializing_if = "is_default")]
+    pub segment_size: u16,
+    /// The TCP payload opens an HTTP request or a TLS handshake, so silence is a failure.
+    /// Noted here because the payload itself is not kept.
+    #[serde(skip_serializing_if = "is_default")]
+    pub expects_answer: bool,
+}
+
+/// A network device. Index 0 with no name means that the packet was on none.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Device {
+    pub index: u32,
+    pub name: CompactString,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Mac(pub [u8; 6]);
+
+impl fmt::Display for Mac {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [a, b, c, d, e, f] = self.0;
+        write!(out, "{a:02x}:{b:02x}:{c:02x}:{d:02x}:{e:02x}:{f:02x}")
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ethernet {
+    pub dst: Mac,
+    pub src: Mac,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    /// In a plain capture that does not say which way the packet went.
+    #[default]
+    Seen,
+    /// Came in on the device.
+    Receive,
+    /// Went out on the device.
+    Transmit,
+    /// Reached a socket.
+    Deliver(Box<Delivery>),
+    Drop(Box<Drop>),
+    /// Its new conntrack entry is about to enter the table.
+    Track,
+    /// Conntrack had no room for its entry.
+    TableFull,
+    /// Its new conntrack entry collided with another one, and lost.
+    Clash,
+    /// A netfilter rule acted on it.
+    Rule(Box<RuleHit>),
+    /// The bridge does not know the destination, and copies the packet to every port.
+    Flood,
+    /// A tc program or action is sending it elsewhere.
+    Redirect(TcSite),
+    /// IPVS is choosing a server for it.
+    IpvsSchedule,
+    /// IPVS found no server for it.
+    IpvsNoServer,
+    /// IPVS is sending it to this server.
+    IpvsForward(std::net::SocketAddr),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Delivery {
+    /// The socket accepts packets from one peer only.
+    pub connected: bool,
+    /// Bytes waiting in a UDP socket, or connections waiting in a listener, before this packet.
+    pub queued: u32,
+    pub limit: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Drop {
+    /// The kernel's name without its prefix, such as `NO_SOCKET`. Absent before Linux 5.17.
+    pub reason: Option<CompactString>,
+    pub function: CompactString,
+    pub caller: CompactString,
+    /// Index of the device on which the packet entered this namespace; 0 if it was made here.
+    pub arrived_on: u32,
+    pub route: Option<NextHop>,
+    /// The last netfilter table that the packet entered on the hook that dropped it.
+    pub rule: Option<RuleSite>,
+    pub tc: TcSite,
+}
+
+/// The routing decision that a packet carried.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct NextHop {
+    pub device: Device,
+    pub gateway: Option<IpAddr>,
+}
+
+/// How far a packet got among the programs and filters of one tc hook.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TcSite {
+    pub egress: bool,
+    /// The id of the last of other people's TCX programs that let the packet go on.
+    pub passed_program: Option<u32>,
+    /// The priority of the last clsact filter that the packet entered.
+    pub filter_priority: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RuleHit {
+    pub action: Action,
+    pub site: RuleSite,
+}
+
+/// What conntrack had made of the packet when it was seen.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Tracking {
+    /// The probe could not tell.
+    #[default]
+    Unknown,
+    /// No entry: conntrack has not seen the packet in this namespace, or found it invalid.
+    None,
+    /// A NOTRACK rule exempted it.
+    Untracked,
+    Entry(Box<Conntrack>),
+}
+
+impl Tracking {
+    pub fn entry(&self) -> Option<&Conntrack> {
+        match self {
+            Self::Entry(entry) => Some(entry),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Conntrack {
+    pub state: ConntrackState,
+    /// The packet travels in the entry's reply direction.
+    pub is_reply: bool,
+    pub original: Tuple,
+    pub reply: Tuple,
+    /// The kernel's `IPS_*` bits.
+    pub status: u32,
+    /// Seconds until the entry expires.
+    pub expires: u32,
+}
+
+impl Conntrack {
+    /// The entry was in the table already, or has just entered it.
+    pub fn is_confirmed(&self) -> bool {
+        self.status & (1 << 3) != 0
+    }
+
+    pub fn translates_destination(&self) -> bool {
+        self.original.dst != self.reply.src
+    }
+
+    pub fn translates_source(&self) -> bool {
+        self.original.src != self.reply.dst
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ConntrackState {
+    New,
+    Established,
+    Related,
+}
+
+/// The kernel's note on the transport checksum.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ChecksumState {
+    #[default]
+    Unknown,
+    /// Finished by the sender, and not checked on receipt yet.
+    Unchecked,
+    /// The card or the stack vouches for it.
+    Verified,
+    /// The card summed the packet, and the stack will compare.
+    Summed,
+    /// Left for the card to finish, which is normal on the sender.
+    Unfinished,
+}

@@ -1,0 +1,116 @@
+//! The header and question of a DNS message.
+//!
+//! DNS crates parse whole messages only. Captures are often cut short, and the answer records
+//! are never needed.
+
+use std::fmt::{self, Write};
+
+use compact_str::CompactString;
+
+pub const DNS_PORT: u16 = 53;
+const HEADER: usize = 12;
+const LONGEST_NAME: usize = 255;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dns {
+    pub id: u16,
+    pub is_response: bool,
+    pub truncated: bool,
+    pub rcode: u8,
+    pub answers: u16,
+}
+
+impl Dns {
+    /// Accepts only a standard query with one question, or an answer to one.
+    pub fn parse(message: &[u8]) -> Option<Self> {
+        let header = message.get(..HEADER)?;
+        let word = |at: usize| u16::from_be_bytes([header[at], header[at + 1]]);
+        let is_response = header[2] & 0x80 != 0;
+        let is_standard = header[2] & 0x78 == 0;
+        // Some servers leave the question out when they refuse it.
+        let has_question = word(4) == 1 || (is_response && word(4) == 0);
+        (is_standard && has_question).then(|| Self {
+            id: word(0),
+            is_response,
+            truncated: header[2] & 0x02 != 0,
+            rcode: header[3] & 0x0f,
+            answers: word(6),
+        })
+    }
+}
+
+pub fn rcode_name(rcode: u8) -> CompactString {
+    const NAMES: [&str; 6] = ["NOERROR", "FORMERR", "SERVFAIL", "NXDOMAIN", "NOTIMP", "REFUSED"];
+    match NAMES.get(usize::from(rcode)) {
+        Some(name) => CompactString::const_new(name),
+        None => compact_str::format_compact!("RCODE{rcode}"),
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Question {
+    /// In zone-file form without the last dot: any byte but printable ASCII is `\DDD`.
+    pub name: String,
+    pub record_type: u16,
+}
+
+impl Question {
+    pub fn parse(message: &[u8]) -> Option<Self> {
+        let mut rest = message.get(HEADER..)?;
+        let mut name = String::with_capacity(rest.len().min(64));
+        loop {
+            let (&length, after) = rest.split_first()?;
+            if length == 0 {
+                let record_type = u16::from_be_bytes(*after.first_chunk()?);
+                if name.is_empty() {
+                    name.push('.');
+                }
+                return Some(Self { name, record_type });
+            }
+            if length > 63 || message.len() - rest.len() > HEADER + LONGEST_NAME {
+                return None;
+            }
+            let (label, after) = after.split_at_checked(usize::from(length))?;
+            if !name.is_empty() {
+                name.push('.');
+            }
+            for &byte in label {
+                match byte {
+                    b'.' | b'\\' => name.extend(['\\', char::from(byte)]),
+                    b'!'..=b'~' => name.push(char::from(byte)),
+                    _ => write!(name, "\\{byte:03}").ok()?,
+                }
+            }
+            rest = after;
+        }
+    }
+
+    pub fn type_name(&self) -> CompactString {
+        CompactString::const_new(match self.record_type {
+            1 => "A",
+            2 => "NS",
+            5 => "CNAME",
+            6 => "SOA",
+            12 => "PTR",
+            13 => "HINFO",
+            15 => "MX",
+            16 => "TXT",
+            28 => "AAAA",
+            33 => "SRV",
+            43 => "DS",
+            48 => "DNSKEY",
+            64 => "SVCB",
+            65 => "HTTPS",
+            252 => "AXFR",
+            255 => "ANY",
+            257 => "CAA",
+            other => return compact_str::format_compact!("TYPE{other}"),
+        })
+    }
+}
+
+impl fmt::Display for Question {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.type_name(), self.name)
+    }
+}

@@ -1,0 +1,116 @@
+//! The one stream that live tracing, replay and merging all feed.
+
+use std::ops::{Add, Sub};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::select::Selection;
+use super::{Fact, Observation};
+
+/// Wall-clock nanoseconds since the Unix epoch.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
+pub struct Timestamp(pub u64);
+
+impl Add<Duration> for Timestamp {
+    type Output = Self;
+
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)))
+    }
+}
+
+impl Sub for Timestamp {
+    type Output = Duration;
+
+    /// Zero when `earlier` is in fact later.
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+/// Which tracer or capture an entry came from. Nodes are numbered from 0 within one stream.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
+pub struct NodeId(pub u16);
+
+/// One item of the stream. Only this envelope holds a node or an absolute time, so a merge can
+/// renumber nodes and shift clocks without looking inside.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    pub node: NodeId,
+    pub time: Timestamp,
+    pub record: Record,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Record {
+    /// A node's first entry; it is recording from this time on.
+    Start(Box<Start>),
+    Observation(Observation),
+    Fact(Box<Fact>),
+    Loss(Loss),
+    /// Everything that this node saw before this time is already in the stream. Flows are
+    /// concluded only at ticks, and the facts that a tick asks for come before the next one.
+    Tick,
+    /// The node stopped recording in good order.
+    End,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Start {
+    /// The host name, or the file name of a plain capture.
+    pub node: String,
+    pub kernel: Option<String>,
+    pub coverage: Coverage,
+    /// The `--timeout` of the live run.
+    pub timeout: Option<Duration>,
+    /// The selectors of the live run. Flows outside them may be recorded only in part.
+    pub selection: Selection,
+    /// Set by a merge: what was added to this node's times to put them on the common clock.
+    pub clock: Option<ClockShift>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ClockShift {
+    pub nanos: i64,
+    /// How many packets seen by two nodes the estimate rests on; 0 when there were none.
+    pub packets: u32,
+}
+
+/// What a node's probes could see.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Coverage {
+    /// False for a plain capture, which has packets but no drops, conntrack state or facts.
+    pub traced: bool,
+    pub attached: Vec<String>,
+    pub missing: Vec<MissingProbe>,
+}
+
+impl Coverage {
+    pub fn has(&self, probe: &str) -> bool {
+        self.attached.iter().any(|name| name == probe)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MissingProbe {
+    pub probe: String,
+    pub why: String,
+}
+
+/// Events that a node saw but could not keep.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Loss {
+    pub events: u64,
+    /// They were lost within this long before the entry's time.
+    pub within: Duration,
+    /// Sorted ports of the lost packets. Absent when any flow may have been touched.
+    pub ports: Option<Vec<u16>>,
+}

@@ -1,0 +1,1 @@
+//! Facts about this node, from netlink, /proc and /sys.

@@ -1,0 +1,1 @@
+//! The stream to and from pcapng.
