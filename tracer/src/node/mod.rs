@@ -1,1 +1,3 @@
 //! Facts about this node, from netlink, /proc and /sys.
+
+pub mod netlink;
