@@ -65,6 +65,8 @@ pub struct TunnelConfig {
     pub port: Option<u16>,
     pub local: Option<IpAddr>,
     pub remote: Option<IpAddr>,
+    /// The device that it is bound to send through.
+    pub device: Option<u32>,
 }
 
 /// A device's offload settings and driver, as ethtool reports them.

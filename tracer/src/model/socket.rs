@@ -16,7 +16,7 @@ pub struct Socket {
     pub ipv6_only: bool,
     /// Connections not accepted yet for a listener; otherwise bytes not read yet.
     pub queued: u32,
-    /// A listener's backlog; otherwise the size of the receive buffer.
+    /// A listener's backlog; otherwise the size of the receive buffer. 0 when unknown.
     pub limit: u32,
     pub drops: u32,
     pub owner: Option<Process>,

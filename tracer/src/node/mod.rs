@@ -1,3 +1,102 @@
 //! Facts about this node, from netlink, /proc and /sys.
 
+mod ethtool;
+pub mod links;
+mod namespaces;
+mod neighbours;
 pub mod netlink;
+mod pods;
+mod processes;
+pub mod programs;
+mod routes;
+mod rtnetlink;
+mod sockets;
+mod sys;
+mod sysctl;
+mod tc;
+
+use std::io;
+use std::sync::Arc;
+
+pub use namespaces::{Error, Namespaces};
+
+use crate::model::link::Namespace;
+use crate::model::socket::Socket;
+use crate::model::{Answer, Query};
+
+/// Answers questions about this node, as it is at that moment.
+pub struct Node {
+    namespaces: Arc<Namespaces>,
+}
+
+impl Node {
+    pub fn new(namespaces: Arc<Namespaces>) -> Self {
+        Self { namespaces }
+    }
+
+    pub fn answer(&mut self, query: &Query) -> Answer {
+        self.try_answer(query).unwrap_or_else(|error| Answer::Unavailable(error.to_string()))
+    }
+
+    fn try_answer(&mut self, query: &Query) -> io::Result<Answer> {
+        Ok(match *query {
+            Query::Namespace { netns } => Answer::Namespace(self.namespace(netns)?),
+            Query::Sysctl { netns, ref path } => {
+                Answer::Sysctl(self.inside(netns, || sysctl::read(path))?)
+            }
+            Query::Offload { netns, device } => {
+                Answer::Offload(self.inside(netns, || ethtool::offload(device))?)
+            }
+            Query::Route(ref route) => {
+                Answer::Route(self.inside(route.netns, || routes::look_up(route))?)
+            }
+            Query::RoutingRules { netns, ipv6 } => {
+                Answer::RoutingRules(self.inside(netns, || routes::rules(ipv6))?)
+            }
+            Query::Neighbours { netns, address } => {
+                Answer::Neighbours(self.inside(netns, || neighbours::of(address))?)
+            }
+            Query::NeighbourCount { netns, ipv6 } => {
+                Answer::NeighbourCount(self.inside(netns, || neighbours::count(ipv6))?)
+            }
+            Query::TunnelPeers { netns, device } => {
+                Answer::TunnelPeers(self.inside(netns, || neighbours::tunnel_peers(device))?)
+            }
+            Query::TcFilters { netns, device, egress } => {
+                Answer::TcFilters(self.inside(netns, || tc::filters(device, egress))?)
+            }
+            Query::Sockets { netns, port } => Answer::Sockets(self.sockets(netns, port)?),
+            _ => return Err(io::ErrorKind::Unsupported.into()),
+        })
+    }
+
+    fn inside<T>(&self, netns: u32, read: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        self.namespaces.enter(netns, read)?
+    }
+
+    fn sockets(&self, netns: u32, port: u16) -> io::Result<Vec<Socket>> {
+        let found = self.inside(netns, || sockets::list(port))?;
+        let inodes = found.iter().map(|&(_, inode)| inode).collect();
+        let mut owners = processes::socket_owners(inodes, netns, !self.namespaces.is_fenced());
+        let owned = |(socket, inode)| Socket { owner: owners.remove(&inode), ..socket };
+        Ok(found.into_iter().map(owned).collect())
+    }
+
+    fn namespace(&self, netns: u32) -> io::Result<Namespace> {
+        let links = self.inside(netns, links::list)?;
+        let place = self.namespaces.place(netns);
+        let is_host = netns == self.namespaces.host();
+        let pod = if is_host { None } else { pods::name(netns, place.pid) };
+        Ok(Namespace {
+            is_pod: pod.is_some(),
+            is_host,
+            enter_command: if is_host { String::new() } else { place.enter_command() },
+            name: match pod.or(place.name) {
+                _ if is_host => "host".into(),
+                Some(name) => name,
+                None => format!("netns {netns}"),
+            },
+            links,
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! Processes, from /proc.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::path::PathBuf;
+
+use crate::model::socket::Process;
+
+/// The node's files, for a container that shares the node's PIDs.
+pub const HOST_ROOT: &str = "/proc/1/root";
+
+pub fn netns_path(pid: u32) -> PathBuf {
+    format!("/proc/{pid}/ns/net").into()
+}
+
+pub fn netns_of(pid: u32) -> Option<u32> {
+    linked_inode(netns_path(pid), "net")?.try_into().ok()
+}
+
+/// Every other process and its network namespace, by rising PID. This one is left out because its
+/// threads visit other namespaces.
+pub fn with_netns() -> impl Iterator<Item = (u32, u32)> {
+    let own = std::process::id();
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .filter(move |&pid| pid != own)
+        .filter_map(|pid| Some((pid, netns_of(pid)?)))
+}
+
+/// Who holds the sockets with these inodes. A process outside `netns` can hold one too, but is
+/// looked at last, and only if `anywhere` allows it.
+pub fn socket_owners(
+    mut inodes: HashSet<u64>,
+    netns: u32,
+    anywhere: bool,
+) -> HashMap<u64, Process> {
+    let mut candidates: Vec<_> = with_netns().filter(|&(_, of)| anywhere || of == netns).collect();
+    candidates.sort_by_key(|&(_, of)| of != netns);
+    // A connection that is not accepted yet has none.
+    inodes.remove(&0);
+    let mut owners = HashMap::new();
+    for (pid, _) in candidates {
+        for entry in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten() {
+            if inodes.is_empty() {
+                return owners;
+            }
+            if let Some(inode) = linked_inode(entry.path(), "socket").filter(|i| inodes.remove(i)) {
+                let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
+                let name = String::from_utf8_lossy(&name).trim_end_matches('\n').to_owned();
+                owners.insert(inode, Process { pid, name });
+            }
+        }
+    }
+    owners
+}
+
+/// The number in a link that reads `KIND:[NUMBER]`.
+fn linked_inode(link: PathBuf, kind: &str) -> Option<u64> {
+    let target = fs::read_link(link).ok()?;
+    target.to_str()?.strip_prefix(kind)?.strip_prefix(":[")?.strip_suffix(']')?.parse().ok()
+}

@@ -1,0 +1,159 @@
+//! Route lookups and policy rules of the calling thread's namespace.
+
+use std::fmt::Write;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+
+use super::netlink::{Attributes, DUMP, Netlink, put};
+use super::rtnetlink::{self, address, family, octets, parse_address, u8_at, u16_at, u32_at};
+use crate::model::link::{Route, RouteQuery, RoutingRule};
+
+/// `rtmsg` and `fib_rule_hdr` have the same size and much the same fields.
+const HEADER: usize = 12;
+const RTA_VIA: u16 = 18;
+
+// From linux/fib_rules.h.
+const FRA_DST: u16 = 1;
+const FRA_SRC: u16 = 2;
+const FRA_IIFNAME: u16 = 3;
+const FRA_GOTO: u16 = 4;
+const FRA_PRIORITY: u16 = 6;
+const FRA_FWMARK: u16 = 10;
+const FRA_SUPPRESS_PREFIXLEN: u16 = 14;
+const FRA_TABLE: u16 = 15;
+const FRA_FWMASK: u16 = 16;
+const FRA_OIFNAME: u16 = 17;
+const FRA_L3MDEV: u16 = 19;
+const FRA_UID_RANGE: u16 = 20;
+const FRA_IP_PROTO: u16 = 22;
+const FRA_SPORT_RANGE: u16 = 23;
+const FRA_DPORT_RANGE: u16 = 24;
+const FIB_RULE_INVERT: u32 = 2;
+
+pub fn look_up(query: &RouteQuery) -> io::Result<Route> {
+    let mut netlink = rtnetlink::open()?;
+    let used = match ask(&mut netlink, query, libc::RTM_F_LOOKUP_TABLE) {
+        Ok(used) => used,
+        Err(error) => {
+            let code = error.raw_os_error().ok_or(error)?;
+            return Ok(Route { error: Some(code), ..Route::default() });
+        }
+    };
+    let attributes = Attributes::after(HEADER, &used);
+    let via = || parse_address(attributes.get(RTA_VIA)?.get(2..)?);
+    // The first reply describes one packet's way; only the second names the route behind it.
+    let matched = ask(&mut netlink, query, libc::RTM_F_FIB_MATCH).ok();
+    Ok(Route {
+        error: None,
+        is_local: u8_at(&used, 7) == libc::RTN_LOCAL,
+        device: attributes.u32(libc::RTA_OIF),
+        gateway: address(attributes, libc::RTA_GATEWAY).or_else(via),
+        table: attributes.u32(libc::RTA_TABLE).unwrap_or(u8_at(&used, 4).into()),
+        prefix: matched.and_then(|route| {
+            let any: IpAddr = match query.dst {
+                IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+                IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+            };
+            let network = address(Attributes::after(HEADER, &route), libc::RTA_DST);
+            IpNet::new(network.unwrap_or(any), u8_at(&route, 1)).ok()
+        }),
+    })
+}
+
+fn ask(netlink: &mut Netlink, query: &RouteQuery, flags: u32) -> io::Result<Vec<u8>> {
+    let bits = |address: IpAddr| IpNet::from(address).prefix_len();
+    let mut request = vec![family(query.dst.is_ipv6()), bits(query.dst), query.src.map_or(0, bits)];
+    request.resize(8, 0);
+    request.extend(flags.to_ne_bytes());
+    put(&mut request, libc::RTA_DST, &octets(query.dst));
+    if let Some(src) = query.src {
+        put(&mut request, libc::RTA_SRC, &octets(src));
+    }
+    if let Some(input) = query.input {
+        put(&mut request, libc::RTA_IIF, &input.to_ne_bytes());
+    }
+    put(&mut request, libc::RTA_MARK, &query.mark.to_ne_bytes());
+    let reply = netlink.request(libc::RTM_GETROUTE, 0, &request)?.pop();
+    reply.map(|message| message.payload).ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
+}
+
+/// In the order in which they are tried.
+pub fn rules(ipv6: bool) -> io::Result<Vec<RoutingRule>> {
+    let mut request = [0; HEADER];
+    request[0] = family(ipv6);
+    let messages = rtnetlink::open()?.request(libc::RTM_GETRULE, DUMP, &request)?;
+    Ok(messages.iter().map(|message| rule(&message.payload)).collect())
+}
+
+fn rule(payload: &[u8]) -> RoutingRule {
+    let attributes = Attributes::after(HEADER, payload);
+    let mut rule = RoutingRule {
+        priority: attributes.u32(FRA_PRIORITY).unwrap_or(0),
+        mark: match (attributes.u32(FRA_FWMARK), attributes.u32(FRA_FWMASK)) {
+            (None, None) => None,
+            (value, mask) => Some((value.unwrap_or(0), mask.unwrap_or(u32::MAX))),
+        },
+        table: attributes.u32(FRA_TABLE).unwrap_or(u8_at(payload, 4).into()),
+        text: String::new(),
+    };
+    let prefix = |kind, length| {
+        let net = IpNet::new(address(attributes, kind)?, length).ok()?;
+        Some(if length == net.max_prefix_len() { net.addr().to_string() } else { net.to_string() })
+    };
+    let ports = |kind| {
+        let (first, last) = attributes.get(kind).map(|r| (u16_at(r, 0), u16_at(r, 2)))?;
+        Some(if first == last { first.to_string() } else { format!("{first}-{last}") })
+    };
+    let mark = rule.mark.map(|(value, mask)| match mask {
+        u32::MAX => format!("{value:#x}"),
+        _ => format!("{value:#x}/{mask:#x}"),
+    });
+    let uids = attributes.get(FRA_UID_RANGE).map(|r| format!("{}-{}", u32_at(r, 0), u32_at(r, 4)));
+    let protocol = attributes.u8(FRA_IP_PROTO).map(|number| match number {
+        6 => "tcp".into(),
+        17 => "udp".into(),
+        other => other.to_string(),
+    });
+    let conditions = [
+        ("from", Some(prefix(FRA_SRC, u8_at(payload, 2)).unwrap_or("all".into()))),
+        ("to", prefix(FRA_DST, u8_at(payload, 1))),
+        ("tos", Some(u8_at(payload, 3)).filter(|&tos| tos != 0).map(|tos| format!("{tos:#04x}"))),
+        ("fwmark", mark),
+        ("iif", attributes.string(FRA_IIFNAME).map(Into::into)),
+        ("oif", attributes.string(FRA_OIFNAME).map(Into::into)),
+        ("uidrange", uids),
+        ("ipproto", protocol),
+        ("sport", ports(FRA_SPORT_RANGE)),
+        ("dport", ports(FRA_DPORT_RANGE)),
+    ];
+    let not = if u32_at(payload, 8) & FIB_RULE_INVERT != 0 { " not" } else { "" };
+    rule.text = format!("{}:{not}", rule.priority);
+    for (word, value) in conditions {
+        if let Some(value) = value {
+            let _ = write!(rule.text, " {word} {value}");
+        }
+    }
+    let _ = write!(rule.text, " {}", rule_action(u8_at(payload, 7), rule.table, attributes));
+    rule
+}
+
+fn rule_action(action: u8, table: u32, attributes: Attributes) -> String {
+    let table = match table {
+        _ if attributes.u8(FRA_L3MDEV) == Some(1) => "[l3mdev-table]".into(),
+        253 => "default".into(),
+        254 => "main".into(),
+        255 => "local".into(),
+        number => number.to_string(),
+    };
+    match (action, attributes.u32(FRA_SUPPRESS_PREFIXLEN).filter(|&length| length != u32::MAX)) {
+        (1, None) => format!("lookup {table}"),
+        (1, Some(length)) => format!("lookup {table} suppress_prefixlength {length}"),
+        (2, _) => format!("goto {}", attributes.u32(FRA_GOTO).unwrap_or(0)),
+        (6, _) => "blackhole".into(),
+        (7, _) => "unreachable".into(),
+        (8, _) => "prohibit".into(),
+        _ => "nop".into(),
+    }
+}

@@ -1,0 +1,66 @@
+//! Sockets from sock_diag.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use netlink_sys::protocols::NETLINK_SOCK_DIAG;
+
+use super::Found;
+use crate::model::Protocol;
+use crate::model::socket::Socket;
+use crate::node::netlink::{Attributes, DUMP, Netlink};
+use crate::node::rtnetlink::{family, field, u32_at};
+
+// From linux/sock_diag.h and linux/inet_diag.h.
+const SOCK_DIAG_BY_FAMILY: u16 = 20;
+const REQUEST: usize = 56;
+const REPLY_HEADER: usize = 72;
+const SKMEMINFO: u16 = 7;
+const SKV6ONLY: u16 = 11;
+const MEMINFO_RCVBUF: usize = 4;
+const MEMINFO_DROPS: usize = 32;
+/// All but SYN_RECV, TIME_WAIT and NEW_SYN_RECV, which no process holds.
+const STATES: u32 = 0xfff & !(1 << 3 | 1 << 6);
+
+pub fn list(
+    protocol: Protocol,
+    ipv6: bool,
+    is_wanted: impl Fn(&Socket) -> bool,
+) -> io::Result<Vec<Found>> {
+    let mut request = vec![family(ipv6), protocol.number(ipv6), 1 << (SKMEMINFO - 1), 0];
+    request.extend(STATES.to_ne_bytes());
+    request.resize(REQUEST, 0);
+    let mut found = Vec::new();
+    let mut netlink = Netlink::open(NETLINK_SOCK_DIAG)?;
+    netlink.request_each(SOCK_DIAG_BY_FAMILY, DUMP, &request, |_, payload| {
+        let socket = socket(protocol, ipv6, payload);
+        if is_wanted(&socket) {
+            found.push((socket, u32_at(payload, 68).into()));
+        }
+    })?;
+    Ok(found)
+}
+
+fn socket(protocol: Protocol, ipv6: bool, payload: &[u8]) -> Socket {
+    let end = |port, address| {
+        let address = match ipv6 {
+            true => IpAddr::from(field::<16>(payload, address)).to_canonical(),
+            false => IpAddr::from(field::<4>(payload, address)),
+        };
+        SocketAddr::new(address, u16::from_be_bytes(field(payload, port)))
+    };
+    let attributes = Attributes::after(REPLY_HEADER, payload);
+    let memory = attributes.get(SKMEMINFO).unwrap_or_default();
+    let peer = Some(end(6, 24)).filter(|peer| peer.port() != 0);
+    let is_listener = protocol == Protocol::Tcp && peer.is_none();
+    Socket {
+        protocol,
+        local: end(4, 8),
+        peer,
+        ipv6_only: attributes.u8(SKV6ONLY) == Some(1),
+        queued: u32_at(payload, 56),
+        limit: if is_listener { u32_at(payload, 60) } else { u32_at(memory, MEMINFO_RCVBUF) },
+        drops: u32_at(memory, MEMINFO_DROPS),
+        owner: None,
+    }
+}

@@ -1,0 +1,137 @@
+//! What other people have put on a device's tc hooks, in the calling thread's namespace.
+
+use std::io;
+
+use nix::net::if_::if_indextoname;
+
+use super::netlink::{Attributes, DUMP, Netlink};
+use super::programs;
+use super::rtnetlink::{self, u32_at};
+use crate::model::link::TcFilter;
+
+const HEADER: usize = 20;
+const OURS: &str = "svctrace";
+
+// From linux/pkt_sched.h, linux/pkt_cls.h and linux/tc_act/.
+const CLSACT: u32 = 0xffff_fff1;
+const CLSACT_INGRESS: u32 = 0xffff_fff2;
+const CLSACT_EGRESS: u32 = 0xffff_fff3;
+const TCA_U32_SEL: u16 = 5;
+const TCA_BPF_NAME: u16 = 7;
+const TCA_BPF_ID: u16 = 11;
+const TCA_ACT_KIND: u16 = 1;
+const TCA_ACT_OPTIONS: u16 = 2;
+const TCA_ACT_BPF_ID: u16 = 9;
+const TCA_POLICE_TBF: u16 = 1;
+/// The same for gact and mirred.
+const TCA_ACTION_PARMS: u16 = 2;
+
+/// In the order in which they run.
+pub fn filters(device: u32, egress: bool) -> io::Result<Vec<TcFilter>> {
+    let tcx = programs::on_tcx(device, egress)?.into_iter().map(|id| TcFilter {
+        kind: "tcx".into(),
+        program_id: Some(id),
+        program_name: programs::name(id),
+        ..TcFilter::default()
+    });
+    let mut filters: Vec<TcFilter> = tcx.collect();
+    let mut netlink = rtnetlink::open()?;
+    // An `ingress` qdisc answers for egress too, with its ingress filters.
+    if !egress || has_clsact(&mut netlink, device)? {
+        let request = header(device, if egress { CLSACT_EGRESS } else { CLSACT_INGRESS });
+        let messages = netlink.request(libc::RTM_GETTFILTER, DUMP, &request)?;
+        filters.extend(messages.iter().filter_map(|message| filter(&message.payload)));
+    }
+    filters.retain(|filter| !filter.program_name.as_ref().is_some_and(|n| n.starts_with(OURS)));
+    Ok(filters)
+}
+
+fn header(device: u32, parent: u32) -> Vec<u8> {
+    [0, device, 0, parent, 0].map(u32::to_ne_bytes).concat()
+}
+
+fn has_clsact(netlink: &mut Netlink, device: u32) -> io::Result<bool> {
+    let qdiscs = netlink.request(libc::RTM_GETQDISC, DUMP, &header(device, 0))?;
+    Ok(qdiscs.iter().map(|message| &message.payload).any(|qdisc| {
+        (u32_at(qdisc, 4), u32_at(qdisc, 12)) == (device, CLSACT)
+            && Attributes::after(HEADER, qdisc).string(libc::TCA_KIND).as_deref() == Some("clsact")
+    }))
+}
+
+fn filter(payload: &[u8]) -> Option<TcFilter> {
+    let attributes = Attributes::after(HEADER, payload);
+    let kind = attributes.string(libc::TCA_KIND)?;
+    // A dump also has a bare heading for each priority, and u32's hash tables.
+    let options = Attributes(attributes.get(libc::TCA_OPTIONS)?);
+    let handle = u32_at(payload, 8);
+    if handle == 0 || kind == "u32" && options.get(TCA_U32_SEL).is_none() {
+        return None;
+    }
+    let actions = match &*kind {
+        "bpf" => options.nested(1),
+        "matchall" => options.nested(2),
+        "basic" | "flower" => options.nested(3),
+        "fw" => options.nested(4),
+        "u32" => options.nested(7),
+        _ => Attributes::default(),
+    };
+    let label = options.string(TCA_BPF_NAME).filter(|_| kind == "bpf");
+    if label.as_ref().is_some_and(|label| label.starts_with(OURS)) {
+        return None;
+    }
+    let program_id = match &*kind {
+        "bpf" => options.u32(TCA_BPF_ID),
+        _ => actions.clone().find_map(|(_, action)| action_program(Attributes(action))),
+    };
+    Some(TcFilter {
+        priority: Some((u32_at(payload, 16) >> 16) as u16),
+        handle,
+        program_id,
+        program_name: program_id.and_then(programs::name).or(label.map(Into::into)),
+        actions: actions.filter_map(|(_, action)| describe(Attributes(action))).collect(),
+        kind: kind.into_owned(),
+    })
+}
+
+fn action_program(action: Attributes) -> Option<u32> {
+    action.string(TCA_ACT_KIND).filter(|kind| kind == "bpf")?;
+    action.nested(TCA_ACT_OPTIONS).u32(TCA_ACT_BPF_ID)
+}
+
+fn describe(action: Attributes) -> Option<String> {
+    let kind = action.string(TCA_ACT_KIND)?;
+    let options = action.nested(TCA_ACT_OPTIONS);
+    let parameter = |offset| u32_at(options.get(TCA_ACTION_PARMS).unwrap_or_default(), offset);
+    Some(match &*kind {
+        "gact" => verdict(parameter(8)),
+        "police" => format!("police {}", verdict(u32_at(options.get(TCA_POLICE_TBF)?, 4))),
+        "mirred" => {
+            let how = match parameter(20) {
+                1 => "redirect to",
+                2 => "mirror to",
+                3 => "redirect to the ingress of",
+                _ => "mirror to the ingress of",
+            };
+            match if_indextoname(parameter(24)) {
+                Ok(name) => format!("mirred {how} {}", name.to_string_lossy()),
+                Err(_) => format!("mirred {how} a device that is gone"),
+            }
+        }
+        _ => kind.into_owned(),
+    })
+}
+
+fn verdict(code: u32) -> String {
+    let word = match code {
+        0 => "pass",
+        1 => "reclassify",
+        2 => "drop",
+        3 => "pipe",
+        4 => "stolen",
+        8 => "trap",
+        u32::MAX => "continue",
+        _ if code >> 28 == 2 => return format!("goto chain {}", code & 0x0fff_ffff),
+        _ => return format!("action {code:#x}"),
+    };
+    word.into()
+}
