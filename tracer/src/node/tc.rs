@@ -135,3 +135,20 @@ fn verdict(code: u32) -> String {
     };
     word.into()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::node::netlink::{put, put_nested, put_string};
+
+    #[test]
+    fn a_plain_verdict_is_spelled_as_tc_does() {
+        for (code, word) in [(2, "drop"), (0, "pass"), (0x2000_0007, "goto chain 7")] {
+            let mut action = Vec::new();
+            put_string(&mut action, TCA_ACT_KIND, "gact");
+            let parameters = [1, 0, code, 1, 1].map(u32::to_ne_bytes).concat();
+            put_nested(&mut action, TCA_ACT_OPTIONS, |o| put(o, TCA_ACTION_PARMS, &parameters));
+            assert_eq!(describe(Attributes(&action)).as_deref(), Some(word));
+        }
+    }
+}
