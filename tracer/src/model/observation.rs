@@ -13,8 +13,11 @@ use super::{Tuple, is_default};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Observation {
-    /// Inode of the network namespace; 0 in a plain capture.
+    /// Inode of the network namespace; 0 in a plain capture. A recording keeps this and the
+    /// device in the packet's interface.
+    #[serde(skip)]
     pub netns: u32,
+    #[serde(skip)]
     pub device: Device,
     pub event: Event,
     /// The captured bytes, from the outermost IP header on. A recording keeps this and the next

@@ -1,1 +1,24 @@
-//! The stream to and from pcapng.
+//! The stream to and from files: svctrace's own pcapng recordings, and anyone's plain captures.
+//!
+//! docs/recording.md describes the format.
+
+mod block;
+mod container;
+mod error;
+mod file;
+mod format;
+mod input;
+mod link;
+mod merge;
+mod plain;
+mod reader;
+mod writer;
+
+pub use error::{Problem, ReadError};
+pub use file::{create_private, is_same_file};
+pub use format::{FORMAT_VERSION, LARGEST_BLOCK};
+pub use input::Progress;
+pub use merge::Replay;
+pub use merge::live::{LiveItem, LiveMerge, Streams};
+pub use reader::Reader;
+pub use writer::Writer;

@@ -1,0 +1,102 @@
+//! A buffer that shows whole blocks of an input, which may be a pipe.
+
+use std::io::{self, Cursor, ErrorKind, Read};
+
+use flate2::read::MultiGzDecoder;
+
+use crate::recording::Problem;
+
+const FIRST_CAPACITY: usize = 128 << 10;
+pub const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+/// Browsers and ticket systems gzip what is gzipped already.
+const MOST_GZIP_LAYERS: usize = 2;
+
+pub struct Source {
+    input: Box<dyn Read + Send>,
+    buffer: Vec<u8>,
+    start: usize,
+    end: usize,
+    offset: u64,
+    ended: bool,
+    cut: bool,
+    gzipped: bool,
+}
+
+impl Source {
+    pub fn unpacking(input: Box<dyn Read + Send>) -> Result<Self, Problem> {
+        let mut source = Self::new(input, false);
+        for _ in 0..MOST_GZIP_LAYERS {
+            if source.peek(2)? != GZIP_MAGIC {
+                break;
+            }
+            source.buffer.truncate(source.end);
+            let packed = Cursor::new(source.buffer).chain(source.input);
+            source = Self::new(Box::new(MultiGzDecoder::new(packed)), true);
+        }
+        Ok(source)
+    }
+
+    fn new(input: Box<dyn Read + Send>, gzipped: bool) -> Self {
+        let buffer = vec![0; FIRST_CAPACITY];
+        Self { input, buffer, start: 0, end: 0, offset: 0, ended: false, cut: false, gzipped }
+    }
+
+    /// Of the next byte, counted after unpacking.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// The input has ended, and left bytes that were not taken or a gzip stream unfinished.
+    pub fn was_cut(&self) -> bool {
+        self.ended && (self.cut || self.start < self.end)
+    }
+
+    /// The next `length` bytes, or fewer at the end of the input.
+    #[inline]
+    pub fn peek(&mut self, length: usize) -> Result<&[u8], Problem> {
+        if self.end - self.start < length {
+            self.fill(length)?;
+        }
+        Ok(&self.buffer[self.start..self.end.min(self.start + length)])
+    }
+
+    /// Consumes bytes that `peek` has shown.
+    #[inline]
+    pub fn take(&mut self, length: usize) -> &[u8] {
+        self.start += length;
+        self.offset += length as u64;
+        &self.buffer[self.start - length..self.start]
+    }
+
+    #[cold]
+    fn fill(&mut self, length: usize) -> Result<(), Problem> {
+        self.buffer.copy_within(self.start..self.end, 0);
+        self.end -= self.start;
+        self.start = 0;
+        while self.end < length && !self.ended {
+            // Grows with the bytes that arrive, not with what a header claims.
+            if self.end == self.buffer.len() {
+                self.buffer.resize(self.end * 2, 0);
+            }
+            match self.input.read(&mut self.buffer[self.end..]) {
+                Ok(0) => self.ended = true,
+                Ok(count) => self.end += count,
+                Err(error) => self.survive(error)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn survive(&mut self, error: io::Error) -> Result<(), Problem> {
+        match error.kind() {
+            ErrorKind::Interrupted => {}
+            ErrorKind::UnexpectedEof => (self.ended, self.cut) = (true, true),
+            ErrorKind::InvalidInput | ErrorKind::InvalidData if self.gzipped => {
+                let offset = self.offset + self.end as u64;
+                return Err(Problem::Damaged { offset, what: "the gzip data is corrupt" });
+            }
+            _ => return Err(Problem::Io(error)),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,52 @@
+//! Opens the files that svctrace writes, which hold other people's traffic.
+
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+
+const OWNER_ONLY: u32 = 0o600;
+
+/// Creates or empties a file that only its owner can read. `-` is standard output.
+pub fn create_private(path: &Path) -> io::Result<File> {
+    if is_standard_stream(path) {
+        if io::stdout().is_terminal() {
+            return Err(io::Error::other(
+                "standard output is a terminal; redirect it or name a file",
+            ));
+        }
+        return duplicate(io::stdout().as_fd());
+    }
+    let file =
+        File::options().write(true).create(true).truncate(false).mode(OWNER_ONLY).open(path)?;
+    let metadata = file.metadata()?;
+    // A pipe or a device such as /dev/null is not ours to change.
+    if metadata.is_file() {
+        if metadata.mode() & 0o777 != OWNER_ONLY {
+            file.set_permissions(Permissions::from_mode(OWNER_ONLY))?;
+        }
+        file.set_len(0)?;
+    }
+    Ok(file)
+}
+
+/// Whether writing `output` would destroy `input`, by whatever links or redirections.
+pub fn is_same_file(input: &Path, output: &Path) -> bool {
+    match (metadata(input, io::stdin().as_fd()), metadata(output, io::stdout().as_fd())) {
+        (Ok(a), Ok(b)) => a.is_file() && (a.dev(), a.ino()) == (b.dev(), b.ino()),
+        _ => false,
+    }
+}
+
+pub(super) fn is_standard_stream(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+pub(super) fn duplicate(stream: BorrowedFd) -> io::Result<File> {
+    stream.try_clone_to_owned().map(File::from)
+}
+
+fn metadata(path: &Path, standard: BorrowedFd) -> io::Result<Metadata> {
+    if is_standard_stream(path) { duplicate(standard)?.metadata() } else { fs::metadata(path) }
+}
