@@ -22,7 +22,7 @@ const POLL: Duration = Duration::from_millis(50);
 const SETTLING: Duration = Duration::from_millis(200);
 /// A smaller difference between two streams' arrivals is put down to transport, not clocks.
 const TRANSPORT: Duration = Duration::from_secs(2);
-const REALIGN_EVERY: Duration = Duration::from_millis(500);
+const REALIGN_EVERY: Duration = Duration::from_millis(100);
 const SAMPLED_FOR_NANOS: u64 = 30_000_000_000;
 const SAMPLED_PACKETS: usize = 4096;
 const NOTABLE_SHIFT_NANOS: u64 = 5_000_000;
@@ -85,7 +85,7 @@ pub struct LiveMerge {
     /// The first stream's start, on its clock and on ours.
     origin: Option<(Timestamp, Instant)>,
     passed: Timestamp,
-    aligned: Instant,
+    next_alignment: Instant,
     has_new_packets: bool,
     is_closed: bool,
 }
@@ -140,7 +140,7 @@ impl LiveMerge {
             ready: VecDeque::new(),
             origin: None,
             passed: Timestamp(0),
-            aligned: Instant::now(),
+            next_alignment: Instant::now(),
             has_new_packets: false,
             is_closed: false,
         };
@@ -180,6 +180,8 @@ impl LiveMerge {
             (record, _) => {
                 if *record == Record::End {
                     lane.state = State::Ended;
+                    // What was waiting for this stream is about to be passed on.
+                    self.next_alignment = arrived;
                 }
                 lane.waiting.push_back(entry);
             }
@@ -209,10 +211,13 @@ impl LiveMerge {
     }
 
     fn realign(&mut self) {
-        (self.aligned, self.has_new_packets) = (Instant::now(), false);
+        let began = Instant::now();
         let samples: Vec<_> = self.lanes.iter().map(|lane| &lane.sample).collect();
         let guesses: Vec<_> = self.lanes.iter().map(|lane| lane.shift.nanos).collect();
         let shifts = clock::align(&samples, &guesses);
+        // The work grows with the square of the number of nodes.
+        self.next_alignment = began + REALIGN_EVERY.max(10 * began.elapsed());
+        self.has_new_packets = false;
         for (lane, shift) in self.lanes.iter_mut().zip(shifts) {
             lane.shift = shift;
             lane.sample.forget_before(Timestamp(lane.newest.0.saturating_sub(SAMPLED_FOR_NANOS)));
@@ -276,7 +281,7 @@ impl Iterator for LiveMerge {
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => self.is_closed = true,
             }
-            if self.has_new_packets && (self.is_closed || self.aligned.elapsed() >= REALIGN_EVERY) {
+            if self.has_new_packets && Instant::now() >= self.next_alignment {
                 self.realign();
             }
             self.leave_laggards();
