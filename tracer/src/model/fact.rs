@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use super::Protocol;
+use super::cluster::{Holder, ServiceSpec};
 use super::link::{
     Namespace, Neighbour, Offload, Route, RouteQuery, RoutingRule, TcFilter, TunnelPeer,
 };
@@ -66,6 +67,15 @@ pub enum Query {
         protocol: Protocol,
         address: SocketAddr,
     },
+    /// This one and the next are for the Kubernetes API. `port` is given for a destination.
+    Holder {
+        address: IpAddr,
+        port: Option<(Protocol, u16)>,
+    },
+    ServiceSpec {
+        protocol: Protocol,
+        address: SocketAddr,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -86,6 +96,8 @@ pub enum Answer {
     Sockets(Vec<Socket>),
     Rule(RuleSearch),
     Service(ServiceRules),
+    Holder(Option<Holder>),
+    ServiceSpec(Option<Box<ServiceSpec>>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,0 +1,151 @@
+//! Facts from the Kubernetes API.
+//!
+//! The cluster may be the very thing that is broken. So a thread of its own mirrors the API into
+//! memory, questions are answered from that mirror and never wait for the network, and whatever
+//! goes wrong costs one warning.
+
+mod access;
+mod index;
+mod objects;
+mod pod;
+mod table;
+#[cfg(test)]
+mod tests;
+mod watch;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+pub use access::Access;
+pub use index::Index;
+
+use self::objects::Object;
+use self::table::Table;
+use crate::model::{Answer, Query};
+use crate::text::printable;
+
+/// How long findings wait for the first lists.
+pub const FIRST_SYNC: Duration = Duration::from_secs(10);
+const KINDS: usize = 4;
+
+#[derive(Default)]
+struct State {
+    index: Index,
+    /// The kinds whose first list has ended, well or not.
+    settled: BTreeSet<&'static str>,
+    /// The first thing that went wrong.
+    trouble: Option<String>,
+    is_unusable: bool,
+    has_warned: bool,
+}
+
+/// A read-only mirror of the cluster's Services, EndpointSlices, Pods and Nodes.
+#[derive(Clone)]
+pub struct Cluster {
+    state: Arc<Mutex<State>>,
+    started: Instant,
+}
+
+impl Cluster {
+    /// Returns at once. The mirror is kept up for as long as the process lives.
+    pub fn watch(access: Access) -> Self {
+        let cluster = Self { state: Arc::default(), started: Instant::now() };
+        let mirror = cluster.clone();
+        let thread = std::thread::Builder::new().name("kube".into());
+        let spawned = thread.spawn(move || mirror.run(&access).map_err(|e| mirror.give_up(&e)));
+        if let Err(error) = spawned {
+            cluster.give_up(&error.into());
+        }
+        cluster
+    }
+
+    fn run(&self, access: &Access) -> Result<()> {
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+            let client = access.client().await?;
+            tokio::join!(
+                watch::follow(&client, Part(self, |index| &mut index.services)),
+                watch::follow(&client, Part(self, |index| &mut index.slices)),
+                watch::follow(&client, Part(self, |index| &mut index.pods)),
+                watch::follow(&client, Part(self, |index| &mut index.nodes)),
+            );
+            Ok(())
+        })
+    }
+
+    fn give_up(&self, error: &anyhow::Error) {
+        let mut state = self.state();
+        state.trouble = Some(error.to_string());
+        state.is_unusable = true;
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// There is no point in waiting longer for the first lists.
+    pub fn is_settled(&self) -> bool {
+        let state = self.state();
+        state.is_unusable || state.settled.len() == KINDS || self.started.elapsed() >= FIRST_SYNC
+    }
+
+    /// Blocks for at most [`FIRST_SYNC`] from the start.
+    pub fn settle(&self) {
+        while !self.is_settled() {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+
+    /// What has gone wrong, if anything has.
+    pub fn trouble(&self) -> Option<String> {
+        let state = self.state();
+        let is_late = state.settled.len() < KINDS && self.started.elapsed() >= FIRST_SYNC;
+        let late = || format!("no full answer within {} s", FIRST_SYNC.as_secs());
+        state.trouble.as_deref().map(|text| printable(text).into()).or_else(|| is_late.then(late))
+    }
+
+    /// Gives a message once at most.
+    pub fn take_warning(&self) -> Option<String> {
+        let trouble = self.trouble()?;
+        (!std::mem::replace(&mut self.state().has_warned, true)).then(|| {
+            format!("Kubernetes API: {trouble}. Going on with what the node itself shows.")
+        })
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&Index) -> T) -> T {
+        read(&self.state().index)
+    }
+
+    /// Absent for a question about a node.
+    pub fn answer(&self, query: &Query) -> Option<Answer> {
+        self.read(|index| match *query {
+            Query::Holder { address, port } => Some(Answer::Holder(index.holder(address, port))),
+            Query::ServiceSpec { .. } if !index.knows_endpoints() => {
+                Some(Answer::Unavailable("the Kubernetes API is out of reach".into()))
+            }
+            Query::ServiceSpec { protocol, address } => {
+                Some(Answer::ServiceSpec(index.service_at(protocol, address).map(Box::new)))
+            }
+            _ => None,
+        })
+    }
+}
+
+/// One table of a cluster.
+struct Part<'a, T>(&'a Cluster, fn(&mut Index) -> &mut Table<T>);
+
+impl<T: Object> watch::Mirror<T> for Part<'_, T> {
+    fn update(&self, change: impl FnOnce(&mut Table<T>)) {
+        change(self.1(&mut self.0.state().index));
+    }
+
+    fn report(&self, outcome: Result<()>) {
+        let mut state = self.0.state();
+        state.settled.insert(T::PLURAL);
+        if let Err(error) = outcome {
+            state.trouble.get_or_insert_with(|| format!("{error:#}"));
+        }
+    }
+}
