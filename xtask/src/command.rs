@@ -39,12 +39,16 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
 
 /// Like [`command`], through `sudo` unless this process is root already.
 pub fn as_root(program: impl AsRef<OsStr>) -> Command {
-    if std::fs::metadata("/proc/self").is_ok_and(|own| own.uid() == 0) {
+    if is_root() {
         return command(program);
     }
     let mut sudo = command("sudo");
     sudo.arg(program);
     sudo
+}
+
+pub fn is_root() -> bool {
+    std::fs::metadata("/proc/self").is_ok_and(|own| own.uid() == 0)
 }
 
 fn shown(command: &Command) -> String {

@@ -1,0 +1,221 @@
+//! What the tracer must say about one flow.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Flow;
+
+/// Findings that claim no more than "it went out, and nothing came back".
+pub const VAGUE: [&str; 2] = ["no-reply", "left-node-unanswered"];
+
+#[derive(Clone, Default)]
+pub struct Expect {
+    /// Empty when the flow must not be reported at all.
+    verdicts: Vec<&'static str>,
+    pub cause: Option<&'static str>,
+    /// With kprobes. Without them, `likely` may stand for `proven`.
+    certainty: Option<&'static str>,
+    /// Honest causes for a kernel without kprobes.
+    lesser: Vec<&'static str>,
+    /// Causes that are as right as `cause`.
+    equals: Vec<&'static str>,
+    names: Vec<String>,
+    names_with_kprobes: Vec<String>,
+    never_names: Vec<String>,
+    shows: Vec<String>,
+    backend: Option<String>,
+    /// Others of the client's flows may be `ok`.
+    pub among_healthy: bool,
+}
+
+impl Expect {
+    pub fn ok() -> Self {
+        Self { verdicts: vec!["ok"], ..Self::default() }
+    }
+
+    pub fn unreported() -> Self {
+        Self::default()
+    }
+
+    /// A failed flow whose first finding is this, and proven.
+    pub fn failed(cause: &'static str) -> Self {
+        Self {
+            verdicts: vec!["failed"],
+            cause: Some(cause),
+            certainty: Some("proven"),
+            ..Self::default()
+        }
+    }
+
+    pub fn degraded(cause: &'static str) -> Self {
+        Self { verdicts: vec!["degraded"], ..Self::failed(cause) }
+    }
+
+    pub fn or_verdict(mut self, verdict: &'static str) -> Self {
+        self.verdicts.push(verdict);
+        self
+    }
+
+    /// The cause cannot be observed here, so claiming proof would be wrong.
+    pub fn likely(self) -> Self {
+        Self { certainty: Some("likely"), ..self }
+    }
+
+    /// The cause takes some inference, and either certainty can be defended.
+    pub fn proven_or_likely(self) -> Self {
+        Self { certainty: None, ..self }
+    }
+
+    pub fn or_without_kprobes(self, causes: &[&'static str]) -> Self {
+        Self { lesser: causes.to_vec(), ..self }
+    }
+
+    pub fn or(self, causes: &[&'static str]) -> Self {
+        Self { equals: causes.to_vec(), ..self }
+    }
+
+    /// Words that the finding's summary or evidence must hold. `a|b` accepts either.
+    pub fn naming(mut self, words: &[&dyn ToString]) -> Self {
+        self.names.extend(words.iter().map(|word| word.to_string()));
+        self
+    }
+
+    pub fn naming_with_kprobes(mut self, words: &[&dyn ToString]) -> Self {
+        self.names_with_kprobes.extend(words.iter().map(|word| word.to_string()));
+        self
+    }
+
+    /// Words for innocent things that the finding's summary must not bring up.
+    pub fn not_blaming(mut self, words: &[&dyn ToString]) -> Self {
+        self.never_names.extend(words.iter().map(|word| word.to_string()));
+        self
+    }
+
+    /// Words that the timeline or the flow's other fields must hold.
+    pub fn showing(mut self, words: &[&dyn ToString]) -> Self {
+        self.shows.extend(words.iter().map(|word| word.to_string()));
+        self
+    }
+
+    pub fn via(self, backend: impl ToString) -> Self {
+        Self { backend: Some(backend.to_string()), ..self }
+    }
+
+    pub fn among_healthy(self) -> Self {
+        Self { among_healthy: true, ..self }
+    }
+
+    pub fn is_reported(&self) -> bool {
+        !self.verdicts.is_empty()
+    }
+
+    /// Every cause that would not be a wrong one.
+    pub fn causes(&self, kprobes: bool) -> impl Iterator<Item = &'static str> {
+        let lesser = self.lesser.iter().filter(move |_| !kprobes);
+        self.cause.iter().chain(&self.equals).chain(lesser).copied()
+    }
+
+    pub fn check(&self, flow: &Flow, kprobes: bool) -> Result<()> {
+        ensure!(
+            self.verdicts.contains(&&*flow.verdict),
+            "the verdict should be {:?}",
+            self.verdicts
+        );
+        if self.backend.is_some() {
+            ensure!(
+                flow.backend == self.backend,
+                "the backend should be {:?}, not {:?}",
+                self.backend,
+                flow.backend
+            );
+        }
+        let details = flow.details();
+        if let Some(word) = self.shows.iter().find(|word| !mentions(&details, word)) {
+            bail!("the flow should show `{word}`: {details}");
+        }
+        let Some(cause) = self.cause else {
+            ensure!(flow.findings.is_empty(), "there should be no finding");
+            return Ok(());
+        };
+        let first =
+            flow.findings.first().with_context(|| format!("the cause should be {cause}"))?;
+        let allowed: Vec<_> = self.causes(kprobes).collect();
+        ensure!(
+            flow.findings.iter().all(|finding| allowed.contains(&&*finding.cause)),
+            "the only cause should be {}",
+            allowed.join(" or ")
+        );
+        ensure!(!first.fix.is_empty(), "the finding should say what to do");
+        if let Some(word) = self.never_names.iter().find(|word| mentions(&first.summary, word)) {
+            bail!("the finding should not blame `{word}`");
+        }
+        if first.cause != cause {
+            return Ok(());
+        }
+        match self.certainty {
+            Some("proven") if !kprobes => {}
+            Some(certainty) => ensure!(first.certainty == certainty, "it should be {certainty}"),
+            None => {}
+        }
+        let text = format!("{}\n{}", first.summary, first.evidence.join("\n"));
+        let due = self.names.iter().chain(self.names_with_kprobes.iter().filter(|_| kprobes));
+        let missing: Vec<_> = due.filter(|word| !mentions(&text, word)).collect();
+        ensure!(missing.is_empty(), "the finding should name {missing:?}");
+        Ok(())
+    }
+}
+
+/// Whether the text holds one of the `|`-separated alternatives, in any case, and not merely as
+/// part of a longer number: 10.1.1.2 is not in 10.1.1.23.
+pub fn mentions(text: &str, alternatives: &str) -> bool {
+    let text = text.to_lowercase();
+    let is_digit = |letter: Option<char>| letter.is_some_and(|it| it.is_ascii_digit());
+    alternatives.to_lowercase().split('|').any(|word| {
+        text.match_indices(word).any(|(at, _)| {
+            let runs_in = is_digit(word.chars().next()) && is_digit(text[..at].chars().next_back());
+            let runs_on = is_digit(word.chars().next_back())
+                && is_digit(text[at + word.len()..].chars().next());
+            !runs_in && !runs_on
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn flow(cause: &str, certainty: &str, summary: &str) -> Flow {
+        let finding = json!({"cause": cause, "certainty": certainty, "summary": summary,
+            "evidence": [], "fix": "mend it", "commands": []});
+        let flow = json!({"protocol": "udp", "client": "10.0.0.1:9", "target": "10.0.0.2:53",
+            "verdict": "failed", "findings": [finding], "timeline": []});
+        serde_json::from_value(flow).unwrap()
+    }
+
+    #[test]
+    fn a_number_is_not_found_inside_a_longer_one() {
+        assert!(mentions("from 10.1.1.2:53", "10.1.1.2"));
+        assert!(!mentions("from 10.1.1.23 and 110.1.1.2", "10.1.1.2"));
+        assert!(mentions("on Ingress", "egress|ingress"));
+    }
+
+    #[test]
+    fn a_lesser_finding_passes_only_without_kprobes() {
+        let expect = Expect::failed("rule-drop").or_without_kprobes(&["netfilter-drop"]);
+        for lesser in [flow("netfilter-drop", "proven", ""), flow("rule-drop", "likely", "")] {
+            assert!(expect.check(&lesser, false).is_ok());
+            assert!(expect.check(&lesser, true).is_err());
+        }
+        assert!(expect.check(&flow("no-route", "likely", ""), false).is_err());
+    }
+
+    #[test]
+    fn the_finding_must_name_the_culprit_and_claim_no_false_proof() {
+        let expect = Expect::failed("tc-drop").likely().naming(&[&"eth7"]);
+        assert!(expect.check(&flow("tc-drop", "likely", "on eth7"), true).is_ok());
+        assert!(expect.check(&flow("tc-drop", "likely", "on eth71"), true).is_err());
+        assert!(expect.check(&flow("tc-drop", "proven", "on eth7"), false).is_err());
+        assert!(Expect::ok().check(&flow("tc-drop", "likely", ""), true).is_err());
+    }
+}

@@ -1,0 +1,115 @@
+//! Compares a trace with what its case expects.
+
+mod expect;
+mod trace;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::case::{Attempt, Case};
+use crate::client::Client;
+pub use expect::{Expect, VAGUE, mentions};
+pub use trace::{Finding, Flow, Trace};
+
+pub struct Judge<'a> {
+    pub case: &'a Case,
+    pub kprobes: bool,
+}
+
+impl Judge<'_> {
+    /// Judges a trace that saw every node.
+    pub fn whole(&self, trace: &Trace) -> Result<()> {
+        ensure!(trace.lost_events() == 0, "{} events were lost", trace.lost_events());
+        for attempt in self.case.attempts() {
+            self.attempt(attempt, &attempt.expect, &flows_of(&attempt.client, trace))?;
+        }
+        for flow in trace.flows.iter().filter(|flow| !self.is_claimed(flow)) {
+            let is_side_effect = |it: &Finding| self.case.side_effects.contains(&&*it.cause);
+            ensure!(flow.findings.iter().all(is_side_effect), "a bystander got a finding: {flow}");
+            ensure!(
+                flow.verdict != "failed" || !flow.findings.is_empty(),
+                "a bystander failed: {flow}"
+            );
+        }
+        self.case.checks.iter().try_for_each(|check| check(trace))
+    }
+
+    /// Judges the trace of one node of several. It saw only part of the path, so unless the case
+    /// asks for more it may be vague, but it may not be wrong.
+    pub fn alone(&self, node: usize, trace: &Trace) -> Result<()> {
+        ensure!(trace.lost_events() == 0, "{} events were lost", trace.lost_events());
+        let mut allowed = self.case.side_effects.clone();
+        for attempt in self.case.attempts() {
+            allowed.extend(attempt.expect.causes(self.kprobes));
+            allowed.extend(VAGUE.iter().filter(|_| attempt.expect.cause.is_some()));
+            let mut flows = flows_of(&attempt.client, trace);
+            if attempt.expect.cause.is_none() && !flows.is_empty() {
+                ensure!(
+                    flows.iter().all(|it| it.findings.is_empty()),
+                    "a healthy flow got a finding: {}",
+                    flows[0]
+                );
+            }
+            for (_, expect) in attempt.alone.iter().filter(|(index, _)| *index == node) {
+                allowed.extend(expect.causes(self.kprobes));
+                if flows.is_empty() {
+                    // Past the other node's NAT, only the protocol is left to know it by.
+                    let protocol = attempt.client.protocol.to_string();
+                    let candidates = trace.flows.iter().filter(|flow| !self.is_claimed(flow));
+                    flows = candidates.filter(|flow| flow.protocol == protocol).collect();
+                }
+                self.attempt(attempt, expect, &flows)?;
+            }
+        }
+        for flow in &trace.flows {
+            let is_allowed = |finding: &Finding| allowed.contains(&&*finding.cause);
+            ensure!(flow.findings.iter().all(is_allowed), "a wrong finding: {flow}");
+            ensure!(
+                flow.verdict != "failed" || !flow.findings.is_empty(),
+                "failed with no finding: {flow}"
+            );
+        }
+        Ok(())
+    }
+
+    /// Judges the trace made after the fix. Only a whole trace is sure to hold every client's flow.
+    pub fn mended(&self, trace: &Trace, is_whole: bool) -> Result<()> {
+        ensure!(trace.lost_events() == 0, "{} events were lost", trace.lost_events());
+        for flow in &trace.flows {
+            ensure!(flow.findings.is_empty() && flow.verdict != "failed", "not healthy: {flow}");
+        }
+        for attempt in self.case.attempts().filter(|it| is_whole && it.expect.is_reported()) {
+            let is_ok = flows_of(&attempt.client, trace).iter().any(|flow| flow.verdict == "ok");
+            ensure!(is_ok, "no ok flow for {}", attempt.client.description);
+        }
+        Ok(())
+    }
+
+    fn attempt(&self, attempt: &Attempt, expect: &Expect, flows: &[&Flow]) -> Result<()> {
+        let client = &attempt.client.description;
+        let is_healthy = |flow: &Flow| flow.verdict == "ok" && flow.findings.is_empty();
+        let judged: Vec<_> =
+            flows.iter().filter(|it| !(expect.among_healthy && is_healthy(it))).collect();
+        if judged.is_empty() && expect.is_reported() {
+            bail!(
+                "{client}: no flow with {} among its {}",
+                expect.cause.unwrap_or("verdict ok"),
+                flows.len()
+            );
+        }
+        judged.iter().try_for_each(|flow| {
+            expect.check(flow, self.kprobes).with_context(|| format!("{client}\n{flow}\n"))
+        })
+    }
+
+    fn is_claimed(&self, flow: &Flow) -> bool {
+        self.case.attempts().any(|attempt| is_from(&attempt.client, flow))
+    }
+}
+
+pub fn flows_of<'a>(client: &Client, trace: &'a Trace) -> Vec<&'a Flow> {
+    trace.flows.iter().filter(|flow| is_from(client, flow)).collect()
+}
+
+fn is_from(client: &Client, flow: &Flow) -> bool {
+    flow.ends().is_some_and(|(from, to)| client.made(&flow.protocol, from.ip(), to))
+}

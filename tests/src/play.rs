@@ -1,0 +1,281 @@
+//! Plays one case: fault, trace, judgement, fix, and a second trace.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::case::{Act, Case, Fix};
+use crate::client::{Client, Symptom, Turn};
+use crate::feature::Feature;
+use crate::judge::{Judge, Trace, flows_of};
+use crate::plan::Lab;
+use crate::stage::{Process, Stage, output_of, run_here, sys};
+use crate::tracer::{Fence, UNTIL_INPUT_ENDS};
+
+/// Seconds to wait for an answer that should come. A busy guest can be very slow.
+const AMPLE: u64 = 20;
+
+pub struct Settings {
+    pub svctrace: PathBuf,
+    pub seed: u64,
+    pub verbose: bool,
+    /// Check the staging alone: symptoms and fixes, with no tracer.
+    pub untraced: bool,
+    /// Where to copy the recordings.
+    pub save: Option<PathBuf>,
+}
+
+pub struct Play<'a> {
+    pub name: &'a str,
+    pub settings: &'a Settings,
+    pub lab: &'a Lab,
+    pub case: &'a Case,
+    pub stage: Stage,
+    /// What `--verbose` prints.
+    pub log: Mutex<String>,
+}
+
+impl Play<'_> {
+    pub fn run(&self) -> Result<()> {
+        self.set_up()?;
+        if let Some(drill) = &self.case.drill {
+            return if self.settings.untraced { self.perform(false) } else { drill(self) };
+        }
+        let judge = self.judge();
+        let traces = self.round(false)?;
+        if let Some((whole, nodes)) = traces.split_last() {
+            for (node, trace) in nodes.iter().enumerate() {
+                judge.alone(node, trace).with_context(|| format!("node{} alone", node + 1))?;
+            }
+            judge.whole(whole)?;
+        }
+        if self.case.fix.is_none() {
+            return Ok(());
+        }
+        self.mend(traces.last())?;
+        let traces = self.round(true).context("after the fix")?;
+        (traces.iter().enumerate())
+            .try_for_each(|(index, trace)| judge.mended(trace, index + 1 == traces.len()))
+            .context("after the fix")
+    }
+
+    /// Builds the cluster and breaks it.
+    pub fn set_up(&self) -> Result<()> {
+        self.stage.apply(&self.lab.build()).context("cannot build the cluster")?;
+        let fault = self.case.fault.iter().try_for_each(|fault| self.stage.apply(fault));
+        fault.context("cannot stage the fault")
+    }
+
+    /// One for each tracer.
+    pub fn fences(&self) -> Vec<Fence> {
+        let fence =
+            |node| Fence { namespaces: self.lab.namespaces_of(node), node: node.name.clone() };
+        match self.case.one_tracer {
+            true => vec![self.whole_fence()],
+            false => self.lab.nodes.iter().map(fence).collect(),
+        }
+    }
+
+    pub fn whole_fence(&self) -> Fence {
+        let namespaces = self.lab.nodes.iter().flat_map(|node| self.lab.namespaces_of(node));
+        Fence { node: self.lab.first_node().name, namespaces: namespaces.collect() }
+    }
+
+    /// `svctrace trace` on all of the lab, with options separated by spaces.
+    pub fn tracer(&self, options: &str) -> Command {
+        let mut command = self.whole_fence().command(&self.settings.svctrace);
+        command.args(options.split_whitespace());
+        command
+    }
+
+    /// The same, running and ready.
+    pub fn start_tracer(&self, options: &str) -> Result<Process> {
+        let tracer = Process::spawn(&mut self.tracer(options))?;
+        tracer.await_tracing()?;
+        Ok(tracer)
+    }
+
+    pub fn judge(&self) -> Judge<'_> {
+        Judge { case: self.case, kprobes: Feature::Kprobes.is_present() }
+    }
+
+    /// Seconds after which an answer that should not come is given up.
+    pub fn timeout(&self) -> u64 {
+        self.case.takes.max(if Feature::Guest.is_present() { 2 } else { 1 })
+    }
+
+    /// A time limit, stretched where the processor is emulated.
+    pub fn dilated(&self, limit: Duration) -> Duration {
+        limit * if Feature::Guest.is_present() { 15 } else { 1 }
+    }
+
+    /// Runs a client and checks what its user would see.
+    pub fn attempt(&self, client: &Client, due: Symptom, mended: bool) -> Result<()> {
+        let seconds = if due == Symptom::TimesOut { self.timeout() } else { AMPLE };
+        let turn = Turn { stage: &self.stage, patience: Duration::from_secs(seconds), mended };
+        let seen = client.run(turn).with_context(|| client.description.clone())?;
+        self.note(|| Ok(format!("{}: {}: {seen:?}", client.from.netns, client.description)))?;
+        ensure!(
+            seen == due,
+            "{}: the client's symptom is {seen:?}, not {due:?}",
+            client.description
+        );
+        Ok(())
+    }
+
+    pub fn perform(&self, mended: bool) -> Result<()> {
+        self.case.script.iter().try_for_each(|act| match act {
+            Act::Try(it) if mended => self.attempt(&it.client, Symptom::Works, true),
+            Act::Try(it) => self.attempt(&it.client, it.symptom, false),
+            Act::Change(_) if mended => Ok(()),
+            Act::Change(step) => self.stage.apply(step),
+        })
+    }
+
+    /// Runs the script under the tracers. The last trace is the whole one; any before it are those
+    /// of the single nodes.
+    pub fn round(&self, mended: bool) -> Result<Vec<Trace>> {
+        if self.settings.untraced {
+            return self.perform(mended).map(|()| Vec::new());
+        }
+        let waits = !mended && self.case.attempts().any(|it| it.symptom == Symptom::TimesOut);
+        let timeout = format!("--timeout={}s", if waits { self.timeout() } else { 5 });
+        let fences = self.fences();
+        let recordings = self.recordings(mended);
+        let start = |(fence, recording): (&Fence, &String)| {
+            let mut command = fence.command(&self.settings.svctrace);
+            command.args(["--json", &timeout]).args(&self.case.options);
+            if self.can_record() {
+                command.args(["-w", recording]);
+            }
+            Process::spawn(command.args(UNTIL_INPUT_ENDS))
+        };
+        let mut tracers: Vec<_> =
+            fences.iter().zip(&recordings).map(start).collect::<Result<_>>()?;
+        tracers.iter().try_for_each(Process::await_tracing)?;
+        self.perform(mended)?;
+        tracers.iter_mut().for_each(Process::close_input);
+        let mut traces = Vec::new();
+        for (tracer, recording) in tracers.iter_mut().zip(&recordings) {
+            let live = tracer.trace();
+            self.note(|| Ok(tracer.stderr.text() + &tracer.stdout.text()))?;
+            let live = live?;
+            if self.can_record() {
+                self.save(recording)?;
+                let replayed = self.read(std::slice::from_ref(recording)).context("replaying")?;
+                check_replay(&live, &replayed)?;
+            }
+            traces.push(live);
+        }
+        if recordings.len() > 1 {
+            traces.push(self.read(&recordings).context("merging")?);
+        }
+        Ok(traces)
+    }
+
+    fn can_record(&self) -> bool {
+        static CAN: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+        *CAN.get_or_init(|| {
+            run_here(&[&*self.settings.svctrace.to_string_lossy(), "read", "--help"], "").is_ok()
+        })
+    }
+
+    pub fn recordings(&self, mended: bool) -> Vec<String> {
+        let suffix = if mended { "-mended" } else { "" };
+        let file = |fence: &Fence| self.stage.file(&format!("{}{suffix}.pcapng", fence.node));
+        self.fences().iter().map(file).collect()
+    }
+
+    pub fn read(&self, recordings: &[String]) -> Result<Trace> {
+        self.note(|| self.render(recordings))?;
+        let mut command = Command::new(&self.settings.svctrace);
+        Process::spawn(command.args(["read", "--json"]).args(recordings))?.trace()
+    }
+
+    /// What the terminal shows for these recordings.
+    pub fn render(&self, recordings: &[String]) -> Result<String> {
+        let mut argv = vec![self.settings.svctrace.display().to_string(), "read".into()];
+        argv.extend_from_slice(recordings);
+        Ok(String::from_utf8_lossy(&output_of(&argv, "")?.stdout).into_owned())
+    }
+
+    /// Undoes the fault, and returns the printed commands that it ran to do so.
+    pub fn mend(&self, trace: Option<&Trace>) -> Result<Vec<String>> {
+        self.stage.discard("stalled ");
+        let (step, commands) = match (&self.case.fix, trace) {
+            (None, _) => return Ok(Vec::new()),
+            (Some(Fix::Printed(step)), Some(trace)) => (step, self.printed_commands(trace)?),
+            (Some(Fix::Printed(step) | Fix::By(step)), _) => (step, Vec::new()),
+        };
+        if commands.is_empty() {
+            self.stage.apply(step).context("cannot undo the fault")?;
+        }
+        for command in &commands {
+            self.note(|| Ok(format!("$ {command}")))?;
+            let run = || run_here(&["sh", "-c", command], "");
+            // A command that forgets to enter its namespace must not reach the machine's own.
+            let result =
+                if self.case.cleanup.is_some() { run() } else { sys::in_empty_namespace(run) };
+            result.context("the printed fix does not work")?;
+        }
+        Ok(commands)
+    }
+
+    /// Empty if some finding is a lesser one, which need not know the fix.
+    fn printed_commands(&self, trace: &Trace) -> Result<Vec<String>> {
+        let mut commands = Vec::new();
+        for attempt in self.case.attempts() {
+            let Some(cause) = attempt.expect.cause else { continue };
+            let flows = flows_of(&attempt.client, trace);
+            let mut findings = flows.iter().filter_map(|flow| flow.findings.first());
+            let Some(finding) = findings.find(|it| it.cause == cause) else {
+                return Ok(Vec::new());
+            };
+            ensure!(!finding.commands.is_empty(), "{cause} should give commands: {}", finding.fix);
+            let new: Vec<_> =
+                finding.commands.iter().filter(|it| !commands.contains(*it)).cloned().collect();
+            commands.extend(new);
+        }
+        Ok(commands)
+    }
+
+    fn save(&self, recording: &str) -> Result<()> {
+        if let (Some(folder), Some((_, file))) = (&self.settings.save, recording.rsplit_once('/')) {
+            fs::create_dir_all(folder)?;
+            fs::copy(
+                recording,
+                folder.join(format!("{}-{file}", self.name.replace(['/', '+'], "-"))),
+            )?;
+        }
+        Ok(())
+    }
+
+    pub fn note(&self, text: impl FnOnce() -> Result<String>) -> Result<()> {
+        if self.settings.verbose {
+            let text = text()?;
+            *self.log.lock().unwrap() += &format!("{}\n", text.trim_end());
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Play<'_> {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.case.cleanup.as_ref().map(|step| self.stage.apply(step)) {
+            eprintln!("{}: cannot restore the machine's settings: {error:#}", self.name);
+        }
+    }
+}
+
+fn check_replay(live: &Trace, replayed: &Trace) -> Result<()> {
+    let (live, replayed) = (live.sorted_flows(), replayed.sorted_flows());
+    ensure!(live.len() == replayed.len(), "{} flows replay as {}", live.len(), replayed.len());
+    for (live, replayed) in live.iter().zip(replayed) {
+        ensure!(*live == replayed, "the replay differs\nlive: {live:?}\nreplayed: {replayed:?}");
+    }
+    Ok(())
+}

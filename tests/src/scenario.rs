@@ -1,0 +1,72 @@
+//! A named way to fill in a lab.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::Result;
+
+use crate::case::Case;
+use crate::feature::Feature;
+use crate::plan::{Dice, Lab, Layout};
+use crate::play::{Play, Settings};
+use crate::stage::Stage;
+
+type Describe = dyn Fn(&mut Lab) -> Case + Send + Sync;
+
+pub struct Scenario {
+    /// Such as `reply/bridged-udp/bridged+ipv6`.
+    pub name: String,
+    layout: Layout,
+    describe: Arc<Describe>,
+}
+
+#[derive(Default)]
+pub struct Catalogue(pub Vec<Scenario>);
+
+impl Catalogue {
+    /// Adds one scenario for each layout.
+    pub fn add(
+        &mut self,
+        name: &str,
+        layouts: &[Layout],
+        describe: impl Fn(&mut Lab) -> Case + Send + Sync + 'static,
+    ) {
+        let describe: Arc<Describe> = Arc::new(describe);
+        self.0.extend(layouts.iter().map(|&layout| Scenario {
+            name: format!("{name}/{}", layout.name()),
+            layout,
+            describe: describe.clone(),
+        }));
+    }
+}
+
+impl Scenario {
+    /// A filter is part of a name. One that ends in `$` is its end.
+    pub fn matches(&self, filter: &str) -> bool {
+        format!("{}$", self.name).contains(filter)
+    }
+
+    pub fn needs(&self) -> Vec<Feature> {
+        self.layout.needs().chain(self.plan(0, "").1.needs).collect()
+    }
+
+    pub fn missing_feature(&self) -> Option<Feature> {
+        self.needs().into_iter().find(|feature| !feature.is_present())
+    }
+
+    /// Hands `work` an empty stage and the plan for it, and clears the stage afterwards.
+    pub fn with_play<T>(&self, settings: &Settings, work: impl FnOnce(&Play) -> T) -> Result<T> {
+        static PLAYED: AtomicUsize = AtomicUsize::new(0);
+        let tag = format!("{:x}", 0xa0 + PLAYED.fetch_add(1, Ordering::Relaxed));
+        let (lab, case) = self.plan(settings.seed, &tag);
+        let stage = Stage::new(&tag)?;
+        let name = &self.name;
+        Ok(work(&Play { name, settings, lab: &lab, case: &case, stage, log: Default::default() }))
+    }
+
+    fn plan(&self, seed: u64, tag: &str) -> (Lab, Case) {
+        let mut lab = Lab::new(self.layout, Dice::new(&self.name, seed), tag);
+        let case = (self.describe)(&mut lab);
+        (lab, case)
+    }
+}

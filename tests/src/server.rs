@@ -1,0 +1,179 @@
+//! The servers that pods run: dnsmasq, and small ones of the lab's own. Each is a process of its
+//! own in the pod's namespace, so that its sockets have an owner and it can be stopped.
+
+use std::io::{Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::process::Command;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+use socket2::{Domain, Socket, Type};
+
+use crate::client::dns;
+use crate::plan::{Host, Step};
+use crate::stage::{Process, sys};
+
+/// The reply to any other path is a few bytes. These paths are followed by the size wanted.
+pub const LARGE_PATH: &str = "/bytes/";
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Server {
+    /// Knows [`dns::NAME`] and [`dns::LARGE_NAME`], and has no upstream.
+    Dnsmasq,
+    /// Serves HTTP and echoes UDP on every address.
+    App,
+    /// The same on one address.
+    AppOn(IpAddr),
+    /// The same with a listen queue and a receive buffer as small as can be.
+    CrampedApp,
+    /// Answers every DNS question with this response code.
+    DnsError(u8),
+    /// Passes every DNS question on to this server.
+    DnsForwarder(SocketAddr),
+}
+
+impl Host {
+    pub fn serve(&self, server: Server, port: u16) -> Step {
+        let host = self.clone();
+        Step::action(move |stage| {
+            let mut command = server.command(host.address, port)?;
+            let process = sys::within(&host.netns, || Process::spawn(&mut command))?;
+            process.stderr.await_line(|line| line.contains("started"))?;
+            stage.keep(host.server_key(port), process);
+            Ok(())
+        })
+    }
+
+    pub fn signal_server(&self, port: u16, signal: Signal) -> Step {
+        let key = self.server_key(port);
+        Step::action(move |stage| stage.with(&key, |server: &mut Process| server.signal(signal)))
+    }
+
+    pub fn stop_servers(&self) -> Step {
+        let prefix = format!("server {} ", self.netns);
+        Step::action(move |stage| {
+            stage.discard(&prefix);
+            Ok(())
+        })
+    }
+
+    fn server_key(&self, port: u16) -> String {
+        format!("server {} {port}", self.netns)
+    }
+}
+
+impl Server {
+    pub fn speaks_dns(self) -> bool {
+        matches!(self, Self::Dnsmasq | Self::DnsError(_) | Self::DnsForwarder(_))
+    }
+
+    fn command(self, address: IpAddr, port: u16) -> Result<Command> {
+        if !matches!(self, Self::Dnsmasq) {
+            let mut command = Command::new(std::env::current_exe()?);
+            let everywhere = SocketAddr::new(unspecified(address), port);
+            command.arg("--serve").arg(serde_json::to_string(&(self, everywhere))?);
+            return Ok(command);
+        }
+        let large = vec!["x".repeat(250); 8].join(",");
+        let mut command = Command::new("dnsmasq");
+        command
+            .args(["--keep-in-foreground", "--conf-file=/dev/null", "--no-resolv", "--no-hosts"])
+            .args(["--user=root", "--group=root", "--pid-file=", "--log-facility=-"])
+            .args(["--local=/cluster.local/", "--edns-packet-max=4096"])
+            .arg(format!("--port={port}"))
+            .arg(format!(
+                "--host-record={},{},192.0.2.7,2001:db8::7",
+                dns::NAME,
+                dns::EXTERNAL_NAME
+            ))
+            .arg(format!("--txt-record={},{large}", dns::LARGE_NAME));
+        Ok(command)
+    }
+
+    /// The body of a server process, given what [`Self::command`] passed to it.
+    pub fn run(description: &str) -> Result<()> {
+        let (server, mut address): (Self, SocketAddr) = serde_json::from_str(description)?;
+        if let Self::AppOn(only) = server {
+            address.set_ip(only);
+        }
+        let udp = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        let tcp = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        let cramped = matches!(server, Self::CrampedApp);
+        if cramped {
+            udp.set_recv_buffer_size(1)?;
+        }
+        udp.bind(&address.into())?;
+        tcp.set_reuse_address(true)?;
+        tcp.bind(&address.into())?;
+        tcp.listen(if cramped { 1 } else { 1024 })?;
+        eprintln!("started");
+        thread::spawn(move || {
+            for stream in TcpListener::from(tcp).incoming().flatten() {
+                thread::spawn(move || serve_http(stream));
+            }
+        });
+        server.serve_udp(&udp.into())
+    }
+
+    fn serve_udp(self, socket: &UdpSocket) -> Result<()> {
+        // A forwarding loop ends here, as it does at a real forwarder's limit on open questions.
+        const MOST_OPEN: usize = 16;
+        let mut open: Vec<thread::JoinHandle<_>> = Vec::new();
+        let mut buffer = vec![0; 65_536];
+        loop {
+            let (length, client) = socket.recv_from(&mut buffer)?;
+            let request = &buffer[..length];
+            open.retain(|question| !question.is_finished());
+            let reply = match self {
+                Self::DnsError(code) => dns::error_reply(request, code),
+                Self::DnsForwarder(upstream) if open.len() < MOST_OPEN => {
+                    let (socket, request) = (socket.try_clone()?, request.to_vec());
+                    open.push(thread::spawn(move || forward(&socket, &request, client, upstream)));
+                    continue;
+                }
+                Self::DnsForwarder(_) => dns::error_reply(request, dns::SERVFAIL),
+                _ => request.to_vec(),
+            };
+            // A firewall's drop comes back as an error here, and is no reason to stop serving.
+            let _ = socket.send_to(&reply, client);
+        }
+    }
+}
+
+fn forward(
+    own: &UdpSocket,
+    request: &[u8],
+    client: SocketAddr,
+    upstream: SocketAddr,
+) -> Result<()> {
+    let socket = UdpSocket::bind((unspecified(upstream.ip()), 0))?;
+    socket.set_read_timeout(Some(Duration::from_secs(20)))?;
+    socket.connect(upstream)?;
+    socket.send(&[&fastrand::u16(..).to_be_bytes(), &request[2..]].concat())?;
+    let mut reply = [0; 4096];
+    let length = socket.recv(&mut reply)?;
+    reply[..2].copy_from_slice(&request[..2]);
+    own.send_to(&reply[..length], client)?;
+    Ok(())
+}
+
+fn serve_http(mut stream: TcpStream) -> Result<()> {
+    let mut request = [0; 2048];
+    while let length @ 1.. = stream.read(&mut request)? {
+        let request = String::from_utf8_lossy(&request[..length]);
+        let path = request.split(' ').nth(1).unwrap_or_default();
+        let size = path.strip_prefix(LARGE_PATH).and_then(|size| size.parse().ok()).unwrap_or(5);
+        let body = "x".repeat(size);
+        stream.write_all(
+            format!("HTTP/1.1 200 OK\r\nContent-Length: {size}\r\n\r\n{body}").as_bytes(),
+        )?;
+    }
+    Ok(())
+}
+
+pub fn unspecified(family_of: IpAddr) -> IpAddr {
+    if family_of.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
+}

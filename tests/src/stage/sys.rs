@@ -1,0 +1,82 @@
+//! Namespaces and process lifetimes: the lab's only unsafe code.
+
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+
+pub const NAMESPACES: &str = "/run/netns";
+pub const SCRATCH: &str = "/run/svctrace-lab";
+pub const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
+
+/// Gives this process a private /run/netns and scratch folder. However the lab ends, the kernel
+/// then removes all that it made. Call this before any thread starts.
+pub fn isolate() -> Result<()> {
+    const NONE: Option<&str> = None;
+    unshare(CloneFlags::CLONE_NEWNS).context("the lab makes namespaces, so it must run as root")?;
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)?;
+    for folder in [NAMESPACES, SCRATCH] {
+        fs::create_dir_all(folder)?;
+        mount(Some("tmpfs"), folder, Some("tmpfs"), MsFlags::empty(), NONE)?;
+    }
+    Ok(())
+}
+
+/// Runs `work` with this thread in a named namespace. Sockets and children made there stay there.
+pub fn within<T>(netns: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let there = File::open(format!("{NAMESPACES}/{netns}"))
+        .with_context(|| format!("no namespace {netns}"))?;
+    visit(|| setns(there, CloneFlags::CLONE_NEWNET), work)
+}
+
+pub fn in_empty_namespace<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    visit(|| unshare(CloneFlags::CLONE_NEWNET), work)
+}
+
+fn visit<T>(
+    enter: impl FnOnce() -> nix::Result<()>,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let home = File::open(OWN_NAMESPACE)?;
+    enter().context("cannot enter a network namespace")?;
+    let result = work();
+    setns(home, CloneFlags::CLONE_NEWNET)?;
+    result
+}
+
+/// Has the kernel kill the child when the thread that spawns it ends.
+pub fn tie_to_thread(command: &mut Command) {
+    // SAFETY: between fork and exec the closure makes one system call and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(set_pdeathsig(Signal::SIGKILL)?)) };
+}
+
+/// Gives the child a host name of its own.
+pub fn set_host_name(command: &mut Command, name: String) {
+    let rename = move || {
+        unshare(CloneFlags::CLONE_NEWUTS)?;
+        Ok(nix::unistd::sethostname(&name)?)
+    };
+    // SAFETY: between fork and exec the closure makes two system calls and allocates nothing.
+    unsafe { command.pre_exec(rename) };
+}
+
+/// Makes a packet socket put a virtio header, which holds the checksum offload, before each frame.
+pub fn enable_offload_header(socket: impl AsFd) -> Result<()> {
+    const PACKET_VNET_HDR: libc::c_int = 15;
+    let (socket, on): (_, libc::c_int) = (socket.as_fd().as_raw_fd(), 1);
+    let length = size_of_val(&on) as libc::socklen_t;
+    // SAFETY: the pointer and the length describe `on`, which outlives the call.
+    let result = unsafe {
+        libc::setsockopt(socket, libc::SOL_PACKET, PACKET_VNET_HDR, (&raw const on).cast(), length)
+    };
+    Ok(Errno::result(result).map(drop)?)
+}

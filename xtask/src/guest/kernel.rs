@@ -1,0 +1,146 @@
+//! A stock Debian kernel, unpacked into the cache, with an initramfs that boots it on this
+//! machine's files.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::command::{Run, command};
+use crate::{install, paths};
+
+/// What it takes to mount the root: 9p over virtio, under a writable overlay.
+const ROOT_MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Series {
+    #[value(name = "6.1")]
+    Linux6_1,
+    #[value(name = "6.12")]
+    Linux6_12,
+}
+
+impl Series {
+    pub const ALL: [Self; 2] = [Self::Linux6_1, Self::Linux6_12];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Linux6_1 => "6.1",
+            Self::Linux6_12 => "6.12",
+        }
+    }
+
+    /// Debian 12's package that depends on the series' newest kernel.
+    fn metapackage(self) -> &'static str {
+        match self {
+            Self::Linux6_1 => "linux-image-amd64",
+            Self::Linux6_12 => "linux-image-6.12-amd64",
+        }
+    }
+}
+
+pub struct Kernel {
+    folder: PathBuf,
+    pub release: String,
+}
+
+impl Kernel {
+    pub fn fetch(series: Series) -> Result<Self> {
+        let folder = paths::cache().join(format!("linux-{}", series.name()));
+        if !folder.exists() {
+            // Made aside and then renamed, so that an interrupted download leaves no broken cache.
+            let aside =
+                paths::cache().join(format!("unpacking-{}-{}", series.name(), std::process::id()));
+            fs::create_dir_all(&aside)?;
+            let made = unpack(series, &aside).and_then(|()| Ok(fs::rename(&aside, &folder)?));
+            let _ = fs::remove_dir_all(&aside);
+            if !folder.exists() {
+                made?;
+            }
+        }
+        Ok(Self { release: release_in(&folder)?, folder })
+    }
+
+    pub fn image(&self) -> PathBuf {
+        self.folder.join(format!("boot/vmlinuz-{}", self.release))
+    }
+
+    pub fn modules(&self) -> PathBuf {
+        self.folder.join("lib/modules").join(&self.release)
+    }
+
+    /// An archive of busybox, `init`, and the root's modules as `/N.ko` in loading order.
+    pub fn initramfs(&self, init: &str) -> Result<Vec<u8>> {
+        let mut archive = Vec::new();
+        append(
+            &mut archive,
+            "busybox",
+            &fs::read(paths::program("busybox").context("no busybox")?)?,
+        );
+        append(&mut archive, "init", init.as_bytes());
+        let plan = command("modprobe")
+            .args(["--show-depends", "--all", "--set-version", &self.release, "--dirname"])
+            .arg(&self.folder)
+            .args(ROOT_MODULES)
+            .read()?;
+        let mut seen = Vec::new();
+        for module in plan.lines().filter_map(|line| line.strip_prefix("insmod ")).map(str::trim) {
+            if !seen.contains(&module) {
+                seen.push(module);
+                append(&mut archive, &format!("{:02}.ko", seen.len()), &fs::read(module)?);
+            }
+        }
+        append(&mut archive, "TRAILER!!!", &[]);
+        Ok(archive)
+    }
+}
+
+fn unpack(series: Series, folder: &Path) -> Result<()> {
+    install::refresh_package_lists();
+    let wanted = format!("linux-image-{}.", series.name());
+    let package = command("apt-cache")
+        .args(["depends", series.metapackage()])
+        .read()
+        .ok()
+        .and_then(|list| {
+            list.split_whitespace().find(|it| it.starts_with(&wanted)).map(String::from)
+        })
+        .with_context(|| {
+            format!("apt has no Linux {}: the guests are Debian 12's kernels", series.name())
+        })?;
+    eprintln!("Downloading {package}");
+    command("apt-get").current_dir(folder).args(["download", "-qq", &package]).read()?;
+    let archive = fs::read_dir(folder)?.next().context("apt-get downloaded nothing")??.path();
+    command("dpkg-deb").arg("--extract").arg(&archive).arg(folder).run()?;
+    fs::remove_file(archive)?;
+
+    // Decompressing a module under emulation would cost seconds of every boot. Those for
+    // hardware that no guest has are removed instead.
+    let release = release_in(folder)?;
+    let modules = folder.join("lib/modules").join(&release).join("kernel");
+    for unused in
+        ["sound", "drivers/gpu", "drivers/media", "drivers/net/ethernet", "drivers/net/wireless"]
+    {
+        let _ = fs::remove_dir_all(modules.join(unused));
+    }
+    command("find").arg(&modules).args(["-name", "*.ko.xz", "-exec", "unxz", "{}", "+"]).run()?;
+    command("depmod").arg("--basedir").arg(folder).arg(release).read().map(drop)
+}
+
+fn release_in(folder: &Path) -> Result<String> {
+    let modules = folder.join("lib/modules");
+    let first = fs::read_dir(&modules).ok().and_then(|mut entries| entries.next()?.ok());
+    let first = first.with_context(|| format!("no kernel in {}: delete it", folder.display()))?;
+    Ok(first.file_name().to_string_lossy().into_owned())
+}
+
+/// Adds an executable file to a cpio archive of the "newc" kind.
+fn append(archive: &mut Vec<u8>, name: &str, content: &[u8]) {
+    let (mode, links) = (0o100_755, 1);
+    let fields = [0, mode, 0, 0, links, 0, content.len(), 0, 0, 0, 0, name.len() + 1, 0];
+    let header = fields.map(|field| format!("{field:08x}")).concat();
+    for part in [format!("070701{header}{name}\0").as_bytes(), content] {
+        archive.extend(part);
+        archive.resize(archive.len().next_multiple_of(4), 0);
+    }
+}

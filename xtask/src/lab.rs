@@ -1,0 +1,64 @@
+//! Building the lab, and running it here or in a guest.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use anyhow::{Context, Result};
+
+use crate::command::{Run, as_root, command};
+use crate::guest::{Guest, Scratch};
+use crate::{install, paths};
+
+const TOOLS: &[install::Need] = &[
+    ("ip", "iproute2"),
+    ("iptables-nft", "iptables"),
+    ("nft", "nftables"),
+    ("ipvsadm", "ipvsadm"),
+    ("ipset", "ipset"),
+    ("conntrack", "conntrack"),
+    ("ethtool", "ethtool"),
+    ("sysctl", "procps"),
+    ("setpriv", "util-linux"),
+    ("dnsmasq", "dnsmasq-base"),
+    ("dig", "bind9-dnsutils"),
+    ("curl", "curl"),
+    ("ping", "iputils-ping"),
+];
+
+/// Copies of the tracer and the lab, which a build during a long run cannot disturb.
+pub struct Lab(Scratch);
+
+impl Lab {
+    pub fn build() -> Result<Self> {
+        install::packages(TOOLS)?;
+        let copies = Scratch::new()?;
+        for package in ["svctrace", "svctrace-lab"] {
+            command("cargo").args(["build", "--package", package]).run()?;
+            fs::copy(paths::target().join("debug").join(package), copies.0.join(package))?;
+        }
+        Ok(Self(copies))
+    }
+
+    /// Runs it on this machine's kernel and returns its exit status.
+    pub fn run_here(&self, args: &[String], mut each_line: impl FnMut(&str)) -> Result<i32> {
+        let mut lab = as_root(self.program()).args(args).stdout(Stdio::piped()).spawn()?;
+        for line in BufReader::new(lab.stdout.take().context("no pipe from the lab")?).lines() {
+            each_line(&line?);
+        }
+        lab.wait()?.code().context("the lab was killed")
+    }
+
+    pub fn run_in(
+        &self,
+        guest: &Guest,
+        args: &[String],
+        each_line: impl FnMut(&str),
+    ) -> Result<i32> {
+        guest.run(&[&[self.program()], args].concat(), each_line)
+    }
+
+    fn program(&self) -> String {
+        self.0.0.join("svctrace-lab").display().to_string()
+    }
+}
