@@ -3,6 +3,7 @@
 //! docs/recording.md describes the format.
 
 mod block;
+mod comment;
 mod container;
 mod error;
 mod file;
@@ -12,6 +13,8 @@ mod link;
 mod merge;
 mod plain;
 mod reader;
+mod recorder;
+mod rotation;
 mod writer;
 
 pub use error::{Problem, ReadError};
@@ -21,4 +24,6 @@ pub use input::Progress;
 pub use merge::Replay;
 pub use merge::live::{LiveItem, LiveMerge, Streams};
 pub use reader::Reader;
+pub use recorder::{Keep, Membership, Recorder, RecorderOptions};
+pub use rotation::{SMALLEST_CAP, older_part};
 pub use writer::Writer;

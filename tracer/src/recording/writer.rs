@@ -54,11 +54,13 @@ impl<W: Write> Writer<W> {
 
     /// An observation gets the comment, unless it is empty. It must be [`printable`] already.
     pub fn write(&mut self, entry: &Entry, comment: &str) -> io::Result<()> {
-        match &entry.record {
-            Record::Observation(observation) => self.packet(entry, observation, comment, false)?,
-            _ => self.record(block::RECORD, entry)?,
+        if self.buffer.len() >= WRITE_SIZE {
+            self.write_out()?;
         }
-        if self.buffer.len() >= WRITE_SIZE { self.write_out() } else { Ok(()) }
+        match &entry.record {
+            Record::Observation(observation) => self.packet(entry, observation, comment, false),
+            _ => self.record(block::RECORD, entry),
+        }
     }
 
     /// Shows an observation again with a new comment. Reading skips the copy.
@@ -68,7 +70,7 @@ impl<W: Write> Writer<W> {
     }
 
     /// Takes the names for interfaces from an entry, which may be written later.
-    pub fn learn_names(&mut self, entry: &Entry) {
+    pub(super) fn learn_names(&mut self, entry: &Entry) {
         match &entry.record {
             Record::Start(start) => _ = self.node_names.insert(entry.node, start.node.clone()),
             Record::Fact(fact) => {
@@ -86,12 +88,17 @@ impl<W: Write> Writer<W> {
     }
 
     /// Goes on in another output, which starts with `repeated` so that it can be read alone.
-    pub fn next_part(&mut self, output: W, repeated: &[Entry]) -> io::Result<()> {
+    pub(super) fn next_part(&mut self, output: W, repeated: &[Entry]) -> io::Result<()> {
         self.flush()?;
         (self.output, self.written) = (output, 0);
         self.identity.part = self.identity.part.wrapping_add(1);
         self.section()?;
         repeated.iter().try_for_each(|entry| self.record(block::REPEATED_RECORD, entry))
+    }
+
+    /// Undoes the last write, which began at this size. Only `next_part` may follow.
+    pub(super) fn take_back_to(&mut self, size: u64) {
+        self.buffer.truncate((size - self.written) as usize);
     }
 
     /// Of the current part, in bytes, with what is not flushed yet.

@@ -1,0 +1,96 @@
+//! The comment that Wireshark shows on a packet. Built by hand, as `fmt` would cost more than
+//! all the rest of writing.
+
+use std::fmt::Write;
+use std::net::SocketAddr;
+
+use super::Membership;
+use crate::model::observation::{ConntrackState, Tracking};
+use crate::model::rule::Action;
+use crate::model::{Event, Observation};
+use crate::text::printable;
+
+pub fn describe(out: &mut String, observation: &Observation, membership: Option<Membership>) {
+    if let Some(membership) = membership {
+        out.push_str("flow ");
+        out.push_str(itoa::Buffer::new().format(membership.flow));
+        out.push_str(if membership.is_reply { " reply: " } else { " request: " });
+    }
+    event(out, &observation.event);
+    let device = observation.device.name.as_str();
+    if !device.is_empty() {
+        out.push_str(" on ");
+        if device.bytes().all(|byte| byte.is_ascii_graphic()) {
+            out.push_str(device);
+        } else {
+            out.push_str(&printable(device));
+        }
+    }
+    tracking(out, &observation.tracking);
+}
+
+fn event(out: &mut String, event: &Event) {
+    out.push_str(match event {
+        Event::Seen => "seen",
+        Event::Receive => "in",
+        Event::Transmit => "out",
+        Event::Deliver(_) => "delivered to a socket",
+        Event::Track => "new conntrack entry",
+        Event::TableFull => "conntrack table full",
+        Event::Clash => "conntrack entry clashed",
+        Event::Flood => "flooded by the bridge",
+        Event::Redirect(_) => "redirected by tc",
+        Event::IpvsSchedule => "scheduled by IPVS",
+        Event::IpvsNoServer => "IPVS has no server",
+        Event::IpvsForward(server) => {
+            out.push_str("IPVS forwards to ");
+            return address(out, *server);
+        }
+        Event::Rule(hit) => match hit.action {
+            Action::Drop => "DROP rule",
+            Action::Reject => "REJECT rule",
+            Action::Dnat => "DNAT rule",
+            Action::Snat => "SNAT rule",
+            Action::Notrack => "NOTRACK rule",
+        },
+        Event::Drop(drop) => {
+            let reason = printable(drop.reason.as_deref().unwrap_or("no reason given"));
+            _ = write!(out, "dropped ({reason}) in {}", printable(&drop.function));
+            return;
+        }
+    });
+}
+
+fn tracking(out: &mut String, tracking: &Tracking) {
+    let entry = match tracking {
+        Tracking::Unknown | Tracking::None => return,
+        Tracking::Untracked => return out.push_str("; untracked"),
+        Tracking::Entry(entry) => entry,
+    };
+    out.push_str(match entry.state {
+        ConntrackState::New => "; conntrack new",
+        ConntrackState::Established => "; conntrack established",
+        ConntrackState::Related => "; conntrack related",
+    });
+    if entry.translates_destination() {
+        out.push_str(if entry.is_reply { ", un-DNAT to " } else { ", DNAT to " });
+        address(out, if entry.is_reply { entry.original.dst } else { entry.reply.src });
+    }
+    if entry.translates_source() {
+        out.push_str(if entry.is_reply { ", un-SNAT to " } else { ", SNAT to " });
+        address(out, if entry.is_reply { entry.original.src } else { entry.reply.dst });
+    }
+}
+
+fn address(out: &mut String, address: SocketAddr) {
+    let SocketAddr::V4(v4) = address else {
+        _ = write!(out, "{address}");
+        return;
+    };
+    let mut digits = itoa::Buffer::new();
+    for (octet, separator) in v4.ip().octets().into_iter().zip(['.', '.', '.', ':']) {
+        out.push_str(digits.format(octet));
+        out.push(separator);
+    }
+    out.push_str(digits.format(v4.port()));
+}

@@ -1,0 +1,319 @@
+//! Decides which entries go into a recording, and when.
+//!
+//! Entries wait in one queue, in order, so that a packet's comment can hold a finding that
+//! comes soon after it, and so that flows nobody asked for can be left out. A packet whose flow
+//! is still undecided when its turn comes is set aside, and written late if the flow is wanted
+//! after all.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use compact_str::CompactString;
+use foldhash::HashMap;
+
+use super::rotation::Rotation;
+use super::{Writer, comment, create_private};
+use crate::model::stream::Loss;
+use crate::model::{Entry, Event, NodeId, Packet, Record, Timestamp};
+use crate::text::printable;
+
+const MOST_QUEUED: usize = 32_768;
+const MOST_SET_ASIDE: usize = 16_384;
+const MOST_SET_ASIDE_OF_A_FLOW: usize = 256;
+const FLUSH_EVERY: Duration = Duration::from_millis(200);
+/// Where only failures are kept, ticks are thinned this long after the last packet.
+const QUIET_AFTER: Duration = Duration::from_secs(120);
+const QUIET_TICK: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keep {
+    Everything,
+    SelectedFlows,
+    FailedFlows,
+}
+
+pub struct RecorderOptions {
+    pub keep: Keep,
+    /// How long, in the stream's time, a packet waits for its flow's verdict.
+    pub hold: Duration,
+    /// Keep only what a capture on these devices would hold.
+    pub devices: Vec<CompactString>,
+    /// Cut packets as [`Packet::kept_length`] says.
+    pub snaplen: Option<usize>,
+    /// Rotate to stay within this many bytes.
+    pub cap: Option<u64>,
+}
+
+/// An observation's part in a flow.
+#[derive(Clone, Copy)]
+pub struct Membership {
+    pub flow: u64,
+    pub is_reply: bool,
+    pub selected: bool,
+}
+
+pub struct Recorder {
+    options: RecorderOptions,
+    output: Output,
+    queue: VecDeque<(Entry, Option<Membership>)>,
+    flows: HashMap<u64, Flow>,
+    set_aside: usize,
+    now: Timestamp,
+    flushed: Timestamp,
+    last_tick: HashMap<NodeId, Timestamp>,
+}
+
+#[derive(Default)]
+struct Flow {
+    wanted: bool,
+    closed: bool,
+    queued: u32,
+    /// The time of its last packet that has left the queue.
+    released: Option<Timestamp>,
+    finding: Option<Box<str>>,
+    set_aside: Vec<(Entry, Option<Membership>)>,
+    /// Stands for the packets that there was no room to set aside.
+    loss: Option<Box<Entry>>,
+}
+
+impl Flow {
+    fn lose(&mut self, entry: &Entry) {
+        let stand_in = self.loss.get_or_insert_with(|| {
+            let ports = match &entry.record {
+                Record::Observation(seen) => Packet::parse(&seen.bytes, seen.length),
+                _ => None,
+            }
+            .map(|packet| [packet.tuple.src.port(), packet.tuple.dst.port()])
+            .map(|[src, dst]| vec![src.min(dst), src.max(dst)]);
+            Box::new(Entry { record: Record::Loss(Loss { ports, ..Loss::default() }), ..*entry })
+        });
+        if let Record::Loss(loss) = &mut stand_in.record {
+            loss.events += 1;
+            loss.within += entry.time - stand_in.time;
+            stand_in.time = stand_in.time.max(entry.time);
+        }
+    }
+}
+
+struct Output {
+    writer: Writer<File>,
+    rotation: Option<Rotation>,
+    comment: String,
+    packets: u64,
+    last_packet: Timestamp,
+}
+
+impl Recorder {
+    /// `-` is standard output.
+    pub fn create(path: &Path, options: RecorderOptions) -> io::Result<Self> {
+        let writer = Writer::new(create_private(path)?)?;
+        let rotation = options.cap.map(|cap| Rotation::new(path, cap)).transpose()?;
+        let last_packet = Timestamp(0);
+        Ok(Self {
+            options,
+            output: Output { writer, rotation, comment: String::new(), packets: 0, last_packet },
+            queue: VecDeque::new(),
+            flows: HashMap::default(),
+            set_aside: 0,
+            now: Timestamp(0),
+            flushed: Timestamp(0),
+            last_tick: HashMap::default(),
+        })
+    }
+
+    /// Takes the next entry of the stream, after the analysis has seen it.
+    pub fn push(&mut self, mut entry: Entry, membership: Option<Membership>) -> io::Result<()> {
+        self.now = self.now.max(entry.time);
+        if !self.narrow(&mut entry) {
+            return Ok(());
+        }
+        if let Some(membership) = membership {
+            let flow = self.flows.entry(membership.flow).or_default();
+            flow.queued += 1;
+            flow.wanted |= match self.options.keep {
+                Keep::Everything => true,
+                Keep::SelectedFlows => membership.selected,
+                Keep::FailedFlows => false,
+            };
+        }
+        let is_packet = matches!(entry.record, Record::Observation(_));
+        let is_start = matches!(entry.record, Record::Start(_));
+        self.output.writer.learn_names(&entry);
+        self.queue.push_back((entry, membership));
+        if !is_packet || self.queue.len() > MOST_QUEUED {
+            self.release(self.options.hold)?;
+        }
+        if !is_packet && (is_start || self.now - self.flushed >= FLUSH_EVERY) {
+            self.flushed = self.now;
+            self.output.writer.flush()?;
+        }
+        Ok(())
+    }
+
+    /// Puts a finding on the flow's waiting packets, and on a copy of the culprit if that has gone.
+    pub fn annotate(&mut self, id: u64, finding: &str, culprit: Option<Entry>) -> io::Result<()> {
+        let Some(flow) = self.flows.get_mut(&id) else { return Ok(()) };
+        let finding = printable(finding);
+        if flow.finding.as_deref() == Some(&finding) {
+            return Ok(());
+        }
+        flow.finding = Some(finding.as_ref().into());
+        let has_gone = |culprit: &Entry| flow.released.is_some_and(|time| culprit.time <= time);
+        if let Some(mut culprit) = culprit.filter(has_gone)
+            && flow.wanted
+            && flow.set_aside.is_empty()
+            && self.narrow(&mut culprit)
+        {
+            culprit.time = self.output.last_packet;
+            let comment = format!("flow {id}; {finding}");
+            self.output.emit(&culprit, |writer| writer.write_copy(&culprit, &comment))?;
+        }
+        Ok(())
+    }
+
+    /// The flow has ended. One that was not selected is neither `reported` nor `failed`.
+    pub fn close(&mut self, id: u64, reported: bool, failed: bool) -> io::Result<()> {
+        let Some(flow) = self.flows.get_mut(&id) else { return Ok(()) };
+        flow.closed = true;
+        flow.wanted |= if self.options.keep == Keep::FailedFlows { failed } else { reported };
+        self.set_aside -= flow.set_aside.len();
+        if flow.wanted {
+            self.output.catch_up(flow)?;
+        }
+        flow.set_aside = Vec::new();
+        if flow.queued == 0 {
+            self.flows.remove(&id);
+        }
+        Ok(())
+    }
+
+    /// Returns how many packets were written.
+    pub fn finish(mut self) -> io::Result<u64> {
+        self.release(Duration::ZERO)?;
+        let file = self.output.writer.finish()?;
+        // Some file systems report a full disk no sooner.
+        if file.metadata()?.is_file() {
+            file.sync_data()?;
+        }
+        Ok(self.output.packets)
+    }
+
+    /// Applies the options that need no verdict. Returns whether anything is left.
+    fn narrow(&self, entry: &mut Entry) -> bool {
+        let devices = &self.options.devices;
+        match &mut entry.record {
+            Record::Observation(observation) => {
+                if let Some(snaplen) = self.options.snaplen
+                    && let Some(packet) = Packet::parse(&observation.bytes, observation.length)
+                {
+                    observation.bytes.truncate(packet.kept_length(snaplen));
+                }
+                let is_hop =
+                    matches!(observation.event, Event::Seen | Event::Receive | Event::Transmit);
+                devices.is_empty() || (is_hop && devices.contains(&observation.device.name))
+            }
+            // What happened elsewhere on the node is gone, so its absence must prove nothing.
+            Record::Start(start) if !devices.is_empty() => {
+                start.coverage = Default::default();
+                true
+            }
+            _ => true,
+        }
+    }
+
+    fn release(&mut self, hold: Duration) -> io::Result<()> {
+        while let Some((entry, membership)) = self.queue.front() {
+            let flow = membership.and_then(|membership| self.flows.get_mut(&membership.flow));
+            let may_wait = self.now - entry.time < hold && self.queue.len() <= MOST_QUEUED;
+            if may_wait && flow.as_ref().is_some_and(|flow| !flow.closed) {
+                break;
+            }
+            let Some((flow, id)) = flow.zip(membership.map(|membership| membership.flow)) else {
+                let (entry, _) = self.queue.pop_front().expect("the queue has a front");
+                if self.is_wanted(&entry) {
+                    self.output.write(&entry, None, None)?;
+                }
+                continue;
+            };
+            flow.queued -= 1;
+            flow.released = Some(entry.time);
+            if flow.wanted {
+                self.set_aside -= flow.set_aside.len();
+                self.output.catch_up(flow)?;
+                self.output.write(entry, *membership, flow.finding.as_deref())?;
+            }
+            let front = self.queue.pop_front();
+            if flow.closed && flow.queued == 0 {
+                self.flows.remove(&id);
+            } else if let Some(front) = front.filter(|_| !flow.wanted && !flow.closed) {
+                let has_room = self.set_aside < MOST_SET_ASIDE;
+                if has_room && flow.set_aside.len() < MOST_SET_ASIDE_OF_A_FLOW {
+                    self.set_aside += 1;
+                    flow.set_aside.push(front);
+                } else {
+                    flow.lose(&front.0);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Of an entry that belongs to no flow.
+    fn is_wanted(&mut self, entry: &Entry) -> bool {
+        match entry.record {
+            Record::Observation(_) => self.options.keep == Keep::Everything,
+            Record::Tick if self.options.keep == Keep::FailedFlows => {
+                let last = self.last_tick.entry(entry.node).or_default();
+                let is_wanted = entry.time - self.output.last_packet < QUIET_AFTER
+                    || entry.time - *last >= QUIET_TICK;
+                if is_wanted {
+                    *last = entry.time;
+                }
+                is_wanted
+            }
+            _ => true,
+        }
+    }
+}
+
+impl Output {
+    fn catch_up(&mut self, flow: &mut Flow) -> io::Result<()> {
+        for (entry, membership) in std::mem::take(&mut flow.set_aside) {
+            self.write(&entry, membership, flow.finding.as_deref())?;
+        }
+        flow.loss.take().map_or(Ok(()), |loss| self.write(&loss, None, None))
+    }
+
+    fn write(
+        &mut self,
+        entry: &Entry,
+        membership: Option<Membership>,
+        finding: Option<&str>,
+    ) -> io::Result<()> {
+        let mut text = std::mem::take(&mut self.comment);
+        text.clear();
+        if let Record::Observation(observation) = &entry.record {
+            comment::describe(&mut text, observation, membership);
+            text.extend(finding.into_iter().flat_map(|finding| ["; ", finding]));
+            self.packets += 1;
+            self.last_packet = self.last_packet.max(entry.time);
+        }
+        let result = self.emit(entry, |writer| writer.write(entry, &text));
+        self.comment = text;
+        result
+    }
+
+    fn emit(
+        &mut self,
+        entry: &Entry,
+        write: impl Fn(&mut Writer<File>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        match &mut self.rotation {
+            Some(rotation) => rotation.write(&mut self.writer, entry, write),
+            None => write(&mut self.writer),
+        }
+    }
+}
