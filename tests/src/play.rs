@@ -205,7 +205,6 @@ impl Play<'_> {
 
     /// Undoes the fault, and returns the printed commands that it ran to do so.
     pub fn mend(&self, trace: Option<&Trace>) -> Result<Vec<String>> {
-        self.stage.discard("stalled ");
         let (step, commands) = match (&self.case.fix, trace) {
             (None, _) => return Ok(Vec::new()),
             (Some(Fix::Printed(step)), Some(trace)) => (step, self.printed_commands(trace)?),
@@ -222,6 +221,9 @@ impl Play<'_> {
                 if self.case.cleanup.is_some() { run() } else { sys::in_empty_namespace(run) };
             result.context("the printed fix does not work")?;
         }
+        // What is left of the failed connections must not stray into the next trace.
+        self.stage.discard("connection ");
+        self.lab.pods.iter().try_for_each(|pod| self.stage.await_quiet(&pod.netns))?;
         Ok(commands)
     }
 

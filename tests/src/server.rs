@@ -23,6 +23,8 @@ pub const LARGE_PATH: &str = "/bytes/";
 pub enum Server {
     /// Knows [`dns::NAME`] and [`dns::LARGE_NAME`], and has no upstream.
     Dnsmasq,
+    /// The same on one address.
+    DnsmasqOn(IpAddr),
     /// Serves HTTP and echoes UDP on every address.
     App,
     /// The same on one address.
@@ -67,11 +69,11 @@ impl Host {
 
 impl Server {
     pub fn speaks_dns(self) -> bool {
-        matches!(self, Self::Dnsmasq | Self::DnsError(_) | Self::DnsForwarder(_))
+        !matches!(self, Self::App | Self::AppOn(_) | Self::CrampedApp)
     }
 
     fn command(self, address: IpAddr, port: u16) -> Result<Command> {
-        if !matches!(self, Self::Dnsmasq) {
+        if !matches!(self, Self::Dnsmasq | Self::DnsmasqOn(_)) {
             let mut command = Command::new(std::env::current_exe()?);
             let everywhere = SocketAddr::new(unspecified(address), port);
             command.arg("--serve").arg(serde_json::to_string(&(self, everywhere))?);
@@ -90,6 +92,9 @@ impl Server {
                 dns::EXTERNAL_NAME
             ))
             .arg(format!("--txt-record={},{large}", dns::LARGE_NAME));
+        if let Self::DnsmasqOn(only) = self {
+            command.args(["--bind-interfaces", &format!("--listen-address={only}")]);
+        }
         Ok(command)
     }
 

@@ -57,13 +57,13 @@ impl Host {
     }
 
     pub fn echo(&self, server: SocketAddr) -> Client {
-        self.echo_bytes(server, 40)
+        self.echo_from(0, server, 40)
     }
 
-    pub fn echo_bytes(&self, server: SocketAddr, size: usize) -> Client {
+    pub fn echo_from(&self, port: u16, server: SocketAddr, size: usize) -> Client {
         let description = format!("{size} bytes of UDP to {server} and back");
         Client::new(self, Protocol::Udp, server, description, move |turn: Turn| {
-            let socket = udp_socket(server, 0, turn.patience)?;
+            let socket = udp_socket(server, port, turn.patience)?;
             socket.connect(server)?;
             let request: Vec<_> =
                 std::iter::repeat_with(|| fastrand::alphabetic() as u8).take(size).collect();
@@ -109,7 +109,7 @@ impl Host {
             if symptom.is_err() {
                 // Left open, the connection goes on retransmitting as a real client's would.
                 socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
-                turn.stage.keep(format!("stalled {key}"), stream);
+                turn.stage.keep(format!("{key} stalled"), stream);
             }
             symptom
         })

@@ -9,7 +9,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
 use crate::plan::{Host, Protocol, Step};
 use crate::stage::{DEADLINE, Stage, sys};
@@ -67,18 +68,21 @@ impl Client {
     }
 
     pub fn run(&self, turn: Turn) -> Result<Symptom> {
-        sys::within(&self.from.netns, || (self.behaviour)(turn)).or_else(|error| {
-            match error.downcast_ref().map(io::Error::kind) {
-                Some(ErrorKind::WouldBlock | ErrorKind::TimedOut) => Ok(Symptom::TimesOut),
-                Some(ErrorKind::ConnectionRefused) => Ok(Symptom::Refused),
-                Some(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => Ok(Symptom::Reset),
-                Some(
-                    ErrorKind::HostUnreachable
-                    | ErrorKind::NetworkUnreachable
-                    | ErrorKind::PermissionDenied,
-                ) => Ok(Symptom::Unreachable),
-                _ => Err(error),
-            }
+        // Another scenario's child may end at any time, and a read with a timeout is not restarted.
+        let child_ended = SigSet::from(Signal::SIGCHLD);
+        let mask = child_ended.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let result = sys::within(&self.from.netns, || (self.behaviour)(turn));
+        mask.thread_set_mask()?;
+        result.or_else(|error| match error.downcast_ref().map(io::Error::kind) {
+            Some(ErrorKind::WouldBlock | ErrorKind::TimedOut) => Ok(Symptom::TimesOut),
+            Some(ErrorKind::ConnectionRefused) => Ok(Symptom::Refused),
+            Some(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => Ok(Symptom::Reset),
+            Some(
+                ErrorKind::HostUnreachable
+                | ErrorKind::NetworkUnreachable
+                | ErrorKind::PermissionDenied,
+            ) => Ok(Symptom::Unreachable),
+            _ => Err(error),
         })
     }
 
@@ -92,13 +96,25 @@ impl Client {
         Self { behaviour: Arc::new(repeated), ..self }
     }
 
-    /// A run that must work, and whose flow counts as a bystander's.
-    pub fn unjudged(self) -> Step {
+    /// A run that is part of the staging. If it is traced, its flow counts as a bystander's.
+    pub fn aside(self, due: Symptom) -> Step {
+        let patience = if due == Symptom::TimesOut { Duration::from_millis(100) } else { DEADLINE };
         Step::action(move |stage| {
-            let symptom = self.run(Turn { stage, patience: DEADLINE, mended: false })?;
-            ensure!(symptom == Symptom::Works, "{}: {symptom:?}", self.description);
+            let symptom = self.run(Turn { stage, patience, mended: false })?;
+            ensure!(symptom == due, "{}: {symptom:?}, not {due:?}", self.description);
             Ok(())
         })
+    }
+
+    /// The same client, whose symptom is `Slow` if it had to send its SYN again.
+    pub fn noticing_retries(self) -> Self {
+        let inner = self.behaviour.clone();
+        let noticing = move |turn: Turn| {
+            let (before, symptom) = (syn_retransmissions()?, inner(turn)?);
+            let retried = symptom == Symptom::Works && syn_retransmissions()? != before;
+            Ok(if retried { Symptom::Slow } else { symptom })
+        };
+        Self { behaviour: Arc::new(noticing), ..self }
     }
 
     /// Whether a flow with these ends is this client's.
@@ -109,4 +125,13 @@ impl Client {
             && target.ip() == self.target.ip()
             && (is_ping || target.port() == self.target.port())
     }
+}
+
+/// The count for this thread's namespace.
+fn syn_retransmissions() -> Result<String> {
+    let table = std::fs::read_to_string("/proc/thread-self/net/netstat")?;
+    let mut rows = table.lines().filter(|row| row.starts_with("TcpExt:")).map(|row| row.split(' '));
+    let (names, values) = rows.next().zip(rows.next()).context("no TCP counters")?;
+    let count = names.zip(values).find(|(name, _)| *name == "TCPSynRetrans");
+    Ok(count.context("no count of SYN retransmissions")?.1.into())
 }

@@ -21,6 +21,7 @@ pub struct Expect {
     names: Vec<String>,
     names_with_kprobes: Vec<String>,
     never_names: Vec<String>,
+    advises: Vec<String>,
     shows: Vec<String>,
     backend: Option<String>,
     /// Others of the client's flows may be `ok`.
@@ -90,6 +91,12 @@ impl Expect {
         self
     }
 
+    /// Words that the finding must hold somewhere, its fix and commands included.
+    pub fn advising(mut self, words: &[&dyn ToString]) -> Self {
+        self.advises.extend(words.iter().map(|word| word.to_string()));
+        self
+    }
+
     /// Words that the timeline or the flow's other fields must hold.
     pub fn showing(mut self, words: &[&dyn ToString]) -> Self {
         self.shows.extend(words.iter().map(|word| word.to_string()));
@@ -148,11 +155,11 @@ impl Expect {
         if let Some(word) = self.never_names.iter().find(|word| mentions(&first.summary, word)) {
             bail!("the finding should not blame `{word}`");
         }
-        if first.cause != cause {
+        if first.cause != cause && !self.equals.contains(&&*first.cause) {
             return Ok(());
         }
         match self.certainty {
-            Some("proven") if !kprobes => {}
+            Some("proven") if !kprobes || first.cause != cause => {}
             Some(certainty) => ensure!(first.certainty == certainty, "it should be {certainty}"),
             None => {}
         }
@@ -160,6 +167,9 @@ impl Expect {
         let due = self.names.iter().chain(self.names_with_kprobes.iter().filter(|_| kprobes));
         let missing: Vec<_> = due.filter(|word| !mentions(&text, word)).collect();
         ensure!(missing.is_empty(), "the finding should name {missing:?}");
+        let text = format!("{text}\n{}\n{}", first.fix, first.commands.join("\n"));
+        let missing: Vec<_> = self.advises.iter().filter(|word| !mentions(&text, word)).collect();
+        ensure!(missing.is_empty(), "the advice should name {missing:?}: {}", first.fix);
         Ok(())
     }
 }

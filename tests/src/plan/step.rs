@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
+use crate::feature::Feature;
 use crate::stage::Stage;
 
 type Action = dyn Fn(&Stage) -> Result<()> + Send + Sync;
@@ -35,6 +36,15 @@ impl Step {
 
     pub fn action(action: impl Fn(&Stage) -> Result<()> + Send + Sync + 'static) -> Self {
         Self::Do(Arc::new(action))
+    }
+
+    /// Sets something under /proc/sys/net that holds for the whole machine.
+    pub fn machine_sysctl(key: impl Into<String>, value: u32) -> Self {
+        let path = format!("/proc/sys/net/{}", key.into());
+        Self::action(move |_| {
+            ensure!(Feature::Guest.is_present(), "{path} may change only in a guest");
+            Ok(std::fs::write(&path, value.to_string())?)
+        })
     }
 
     pub fn then(self, next: Self) -> Self {

@@ -77,6 +77,16 @@ impl Lab {
         self.layout.by_family("bridge-nf-call-iptables", "bridge-nf-call-ip6tables")
     }
 
+    pub fn await_path(&self, from: &Host, to: &Host) -> Step {
+        let (from, to) = (from.clone(), to.clone());
+        Step::action(move |stage| stage.await_path(&from, &to))
+    }
+
+    pub fn await_quiet(&self, host: &Host) -> Step {
+        let netns = host.netns.clone();
+        Step::action(move |stage| stage.await_quiet(&netns))
+    }
+
     /// Devices take a moment to start passing frames.
     pub(super) fn await_links(&self) -> Step {
         let pods: Vec<_> = self.pods.iter().map(|pod| pod.host.clone()).collect();

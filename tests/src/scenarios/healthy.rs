@@ -110,8 +110,7 @@ fn one_way_udp(lab: &mut Lab) -> Case {
     let metric =
         Client::new(&web, Udp, target, "a metric, which gets no reply", move |turn: Turn| {
             let receiver = sink.udp_listener(turn.patience)?;
-            crate::client::udp_socket(target, 0, turn.patience)?
-                .send_to(b"requests:1|c", target)?;
+            udp_socket(target, 0, turn.patience)?.send_to(b"requests:1|c", target)?;
             receiver.recv(&mut [0; 64])?;
             turn.stage.keep("statsd", receiver);
             Ok(Works)
@@ -186,5 +185,5 @@ fn open_connection(lab: &mut Lab) -> Case {
     let target = lab.app(&node).1.target();
     lab.given(web.open_connection(target));
     let client = web.get_again(target, 200_000);
-    Case::healthy().meanwhile(client.unjudged())
+    Case::healthy().meanwhile(client.aside(Works))
 }

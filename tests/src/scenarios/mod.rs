@@ -1,9 +1,19 @@
 //! Every scenario, a file for each family.
 
+mod checksum;
 mod command_line;
+mod conntrack;
+mod endpoint;
+mod filter;
+mod general;
 mod healthy;
 mod overload;
 mod reply;
+mod resolver;
+mod routing;
+mod service;
+mod tc;
+mod tunnel;
 
 use crate::scenario::{Catalogue, Scenario};
 
@@ -11,7 +21,8 @@ use crate::scenario::{Catalogue, Scenario};
 mod prelude {
     pub use crate::case::Case;
     pub use crate::client::Symptom::*;
-    pub use crate::client::{Client, Turn, dns};
+    pub use crate::client::{Client, Turn, dns, udp_socket};
+    pub use crate::feature::Feature;
     pub use crate::judge::Expect;
     pub use crate::plan::Protocol::*;
     pub use crate::plan::*;
@@ -22,7 +33,23 @@ mod prelude {
 
 pub fn all() -> Vec<Scenario> {
     let mut all = Catalogue::default();
-    for family in [healthy::add, reply::add, command_line::add, overload::add] {
+    let families = [
+        healthy::add,
+        reply::add,
+        service::add,
+        filter::add,
+        tc::add,
+        checksum::add,
+        tunnel::add,
+        conntrack::add,
+        routing::add,
+        endpoint::add,
+        resolver::add,
+        general::add,
+        command_line::add,
+        overload::add,
+    ];
+    for family in families {
         family(&mut all);
     }
     all.0

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use socket2::{Domain, Socket, Type};
 
 use super::prelude::*;
-use crate::client::{Symptom, connect, udp_socket};
+use crate::client::{Symptom, connect};
 use crate::stage::relay::checksum;
 use crate::stage::{run_here, sys};
 

@@ -1,6 +1,7 @@
 //! Carries out a plan's steps on this kernel, and owns what they make until it is dropped.
 
 mod process;
+pub mod queue;
 pub mod relay;
 pub mod sys;
 pub mod tc;
@@ -92,6 +93,18 @@ impl Stage {
     /// Drops every prop whose name starts so.
     pub fn discard(&self, prefix: &str) {
         self.props.lock().unwrap().retain(|name, _| !name.starts_with(prefix));
+    }
+
+    /// Returns once no TCP socket in the namespace has anything left to send or to send again.
+    pub fn await_quiet(&self, netns: &str) -> Result<()> {
+        // The heading, FIN_WAIT2, TIME_WAIT, CLOSE and LISTEN.
+        const IDLE: [&str; 5] = ["st", "05", "06", "07", "0A"];
+        poll_until(&format!("the connections of {netns} have closed"), || {
+            let table = |name| fs::read_to_string(format!("/proc/thread-self/net/{name}"));
+            let sockets = sys::within(netns, || Ok(table("tcp")? + &table("tcp6")?))?;
+            let mut states = sockets.lines().filter_map(|line| line.split_whitespace().nth(3));
+            Ok(states.all(|state| IDLE.contains(&state)))
+        })
     }
 
     /// Returns once a datagram has gone from one host to the other and back.

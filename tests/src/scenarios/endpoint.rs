@@ -1,0 +1,117 @@
+//! The network delivers, and the pod at the end is at fault.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use nix::sys::signal::Signal::SIGSTOP;
+
+use super::prelude::*;
+use crate::client::connect;
+use crate::stage::{DEADLINE, sys};
+
+type Call = fn(&Host, SocketAddr) -> Client;
+
+pub fn add(all: &mut Catalogue) {
+    all.add("endpoint/nothing-listens-tcp", &[BRIDGED, ROUTED.ipv6()], |lab| {
+        wrong_port(lab, Host::curl)
+    });
+    all.add("endpoint/nothing-listens-udp", &[ROUTED, BRIDGED.ipv6()], |lab| {
+        wrong_port(lab, Host::echo)
+    });
+    all.add("endpoint/localhost-tcp", &[ROUTED], |lab| localhost(lab, Host::get));
+    all.add("endpoint/localhost-udp", &[BRIDGED.ipv6()], |lab| localhost(lab, Host::echo));
+    all.add("endpoint/receive-buffer-full", &[BRIDGED, ROUTED.ipv6()], receive_buffer_full);
+    all.add("endpoint/listen-queue-full", &[ROUTED, BRIDGED.ipv6()], listen_queue_full);
+    all.add("endpoint/silent-dns", &[BRIDGED, ROUTED.ipv6()], |lab| silent(lab, Host::dig));
+    all.add("endpoint/silent-dns-tcp", &[ROUTED], |lab| silent(lab, Host::dig_tcp));
+    all.add("endpoint/one-bad-of-two", &[BRIDGED], one_bad_of_two);
+}
+
+fn restart(pod: &Pod, server: Server) -> Step {
+    pod.stop_servers().then(pod.serve(server, pod.port))
+}
+
+/// The `targetPort` is not the port that the pod listens on.
+fn wrong_port(lab: &mut Lab, call: Call) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, app) = lab.app(&node);
+    let mistaken = Pod { port: lab.dice.port(), ..pod.clone() };
+    let expect = Expect::failed("nothing-listens").naming(&[&mistaken.port, &pod.port, &pod.netns]);
+    Case::fault(lab.sync(&app.backed_by(&[&mistaken])))
+        .attempt(call(&web, app.target()), Refused, expect)
+        .fix(lab.sync(&app))
+}
+
+fn localhost(lab: &mut Lab, call: Call) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, app) = lab.app(&node);
+    let loopback: IpAddr =
+        lab.layout.by_family(Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
+    let expect = Expect::failed("listens-on-localhost").naming(&[&loopback, &pod.port]);
+    Case::fault(restart(&pod, Server::AppOn(loopback)))
+        .attempt(call(&web, app.target()), Refused, expect)
+        .fix(restart(&pod, Server::App))
+}
+
+/// A client pod, and a Service whose stopped server `fill` has given all that it can hold.
+fn overwhelmed(
+    lab: &mut Lab,
+    fill: fn(&crate::stage::Stage, SocketAddr) -> anyhow::Result<()>,
+) -> (Case, Pod, Pod, SocketAddr) {
+    let node = lab.first_node();
+    let (web, crowd) = (lab.pod(&node, "web"), lab.pod(&node, "crowd"));
+    let pod = lab.server_pod(&node, "app", Server::CrampedApp);
+    let target = lab.app_service(&[&pod]).target();
+    let fill = Step::action(move |stage| sys::within(&crowd.netns, || fill(stage, target)));
+    let case =
+        Case::fault([pod.signal_server(pod.port, SIGSTOP), fill]).fix(restart(&pod, Server::App));
+    (case, web, pod, target)
+}
+
+fn receive_buffer_full(lab: &mut Lab) -> Case {
+    let (case, web, pod, target) = overwhelmed(lab, |_, target| {
+        let socket = udp_socket(target, 0, DEADLINE)?;
+        (0..20).try_for_each(|_| Ok(socket.send_to(&[0; 200], target).map(drop)?))
+    });
+    let expect =
+        Expect::failed("receive-buffer-full").naming(&[&pod.port, &"svctrace-lab", &"bytes"]);
+    case.attempt(web.echo(target), TimesOut, expect)
+}
+
+fn listen_queue_full(lab: &mut Lab) -> Case {
+    let (case, web, pod, target) = overwhelmed(lab, |stage, target| {
+        // The queue takes one more than its limit.
+        stage.keep("connection crowd", [connect(target, DEADLINE)?, connect(target, DEADLINE)?]);
+        Ok(())
+    });
+    let expect = Expect::failed("listen-queue-full").naming(&[&pod.port, &"svctrace-lab"]);
+    case.attempt(web.get(target), TimesOut, expect)
+}
+
+fn silent(lab: &mut Lab, call: Call) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, dns) = lab.dns(&node);
+    let expect = Expect::failed("server-silent")
+        .or_without_kprobes(&["no-reply"])
+        .naming(&[&pod.address, &"dnsmasq"]);
+    Case::fault(pod.signal_server(53, SIGSTOP))
+        .attempt(call(&web, dns.target()), TimesOut, expect)
+        .fix(restart(&pod, Server::Dnsmasq))
+}
+
+/// Looks like random loss, until the flows are counted by backend.
+fn one_bad_of_two(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (good, bad) = (lab.server_pod(&node, "good", Server::App), lab.pod(&node, "bad"));
+    let app = lab.app_service(&[&good, &bad]);
+    let once = web.get(app.target());
+    let many = Client::new(&web, Tcp, app.target(), "40 requests", move |turn: Turn| {
+        let symptoms = (0..40).map(|_| once.run(turn)).collect::<anyhow::Result<Vec<_>>>()?;
+        Ok(symptoms.into_iter().find(|&symptom| symptom != Works).unwrap_or(Works))
+    });
+    let expect = Expect::failed("nothing-listens").via(bad.endpoint()).among_healthy();
+    Case::healthy().attempt(many, Refused, expect).fix(bad.serve(Server::App, bad.port))
+}

@@ -1,0 +1,259 @@
+//! A netfilter rule or policy stops the packet.
+
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+
+use super::prelude::*;
+
+pub const RULE_UNKNOWN: &[&str] = &["netfilter-drop"];
+
+pub fn add(all: &mut Catalogue) {
+    let back_ends = [ROUTED, BRIDGED.legacy(), ROUTED.nftables()];
+    all.add("filter/drop", &back_ends, |lab| dropped(lab, 37));
+    all.add("filter/drop", &back_ends.map(Layout::ipv6), |lab| dropped(lab, 37));
+    all.add("filter/drop-among-50000", &back_ends[..2], among_many);
+    all.add("filter/reject", &back_ends, |lab| rejected(lab, "REJECT", "reject"));
+    all.add("filter/reject-with-reset", &[ROUTED.ipv6(), ROUTED.nftables()], |lab| {
+        rejected(lab, "REJECT --reject-with tcp-reset", "reject with tcp reset")
+    });
+    all.add("filter/policy", &back_ends, policy);
+    all.add("filter/both-back-ends", &[BRIDGED], both_back_ends);
+    all.add("filter/verdict-map", &[ROUTED], verdict_map);
+    all.add("filter/inside-pod", &[BRIDGED], inside_pod);
+    all.add("filter/reply-dropped", &[ROUTED], reply_dropped);
+    all.add("filter/open-connection", &[ROUTED], open_connection);
+    all.add("filter/rules-rewritten", &back_ends, rules_rewritten);
+    all.add("filter/retry-gets-through", &[ROUTED], retry_gets_through);
+}
+
+/// A NetworkPolicy's chain, whose last rule stops what goes to one pod.
+pub struct Policy {
+    pub install: Step,
+    pub remove: Step,
+    pub expect: Expect,
+}
+
+impl Policy {
+    pub fn dropping(lab: &mut Lab, pod: &Pod, innocent_rules: usize) -> Self {
+        Self::new(lab, pod, innocent_rules, "rule-drop", ("DROP", "drop"))
+    }
+
+    /// `verdict` is in the words of iptables, and of nftables.
+    fn new(
+        lab: &mut Lab,
+        pod: &Pod,
+        innocent_rules: usize,
+        cause: &'static str,
+        verdict: (&str, &str),
+    ) -> Self {
+        let (node, address) = (lab.nodes[pod.node].clone(), pod.address);
+        let chain = format!("POD-FW-{}", lab.dice.port());
+        let comment = format!("policy deny-{}", lab.dice.port());
+        let innocent = 1..=innocent_rules;
+        let only_tcp = verdict.0.contains("tcp");
+        let expect = Expect::failed(cause)
+            .or_without_kprobes(&["netfilter-drop", "refused"])
+            .naming(&[&chain, &comment, &(innocent_rules + 1)])
+            .advising(&[&chain]);
+        if lab.layout.proxy == Proxy::Nftables {
+            let (ip, table) = (lab.layout.nft_family(), "inet firewalld");
+            let innocent: String = innocent
+                .map(|n| format!("add rule {table} {chain} meta mark {n} drop\n"))
+                .collect();
+            let script = format!(
+                "add table {table}\n\
+                 add chain {table} forward {{ type filter hook forward priority 10; }}\n\
+                 add chain {table} {chain}\n\
+                 add rule {table} forward jump {chain}\n{innocent}\
+                 add rule {table} {chain} {ip} daddr {address} {} comment \"{comment}\"",
+                verdict.1
+            );
+            // The two chains and the jump took the first handles.
+            let handle = innocent_rules + 4;
+            return Self {
+                install: node.nft(script),
+                remove: node.nft(format!("delete table {table}")),
+                expect: expect.naming(&[&"firewalld", &"handle", &handle]).advising(&[&"nft"]),
+            };
+        }
+        let innocent: String =
+            innocent.map(|n| format!("-A {chain} -i idle{n} -j DROP\n")).collect();
+        let rules = format!(
+            ":{chain} - [0:0]\n-I FORWARD -j {chain}\n{innocent}\
+             -A {chain} -d {address} {} -m comment --comment \"{comment}\" -j {}",
+            if only_tcp { "-p tcp" } else { "" },
+            verdict.0
+        );
+        let back_end = if lab.layout.proxy == Proxy::IptablesLegacy { "legacy" } else { "nft" };
+        Self {
+            install: lab.iptables(&node, "filter", rules),
+            remove: lab.iptables(&node, "filter", format!("-D FORWARD -j {chain}")),
+            expect: expect.naming(&[&"filter", &back_end]),
+        }
+    }
+}
+
+fn dropped(lab: &mut Lab, innocent_rules: usize) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((pod, dns), (_, app)) = (lab.dns(&node), lab.app(&node));
+    let policy = Policy::dropping(lab, &pod, innocent_rules);
+    Case::fault(policy.install)
+        .attempt(web.lookup(dns.target()), TimesOut, policy.expect)
+        .works(web.get(app.target()))
+        .fix(policy.remove)
+}
+
+fn among_many(lab: &mut Lab) -> Case {
+    dropped(lab, 50_000).drill(|play| {
+        let recording = play.stage.file("many.pcapng");
+        let mut tracer =
+            play.start_tracer(&format!("--timeout {}s -w {recording} -- cat", play.timeout()))?;
+        let start = Instant::now();
+        play.perform(false)?;
+        let delay = tracer.stdout.await_line(|line| line.contains("FAILED"))? - start;
+        ensure!(delay < play.dilated(Duration::from_secs(2)), "the finding took {delay:?}");
+        tracer.close_input();
+        tracer.wait()?;
+        play.judge().whole(&play.read(&[recording])?)
+    })
+}
+
+fn rejected(lab: &mut Lab, iptables: &str, nftables: &str) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, app) = lab.app(&node);
+    let policy = Policy::new(lab, &pod, 11, "rule-reject", (iptables, nftables));
+    Case::fault(policy.install)
+        .attempt(web.get(app.target()), Refused, policy.expect)
+        .fix(policy.remove)
+}
+
+pub fn by_policy(chain: &str) -> Expect {
+    Expect::failed("chain-policy-drop")
+        .or_without_kprobes(RULE_UNKNOWN)
+        .naming(&[&chain, &"policy"])
+}
+
+fn policy(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, dns) = lab.dns(&node);
+    let set = |policy: &str| {
+        match lab.layout.proxy {
+        Proxy::Nftables => node.nft(format!(
+            "add table inet host\nadd chain inet host forward {{ type filter hook forward priority 0; policy {policy}; }}"
+        )),
+        _ => lab.iptables(&node, "filter", format!(":FORWARD {} [0:0]", policy.to_uppercase())),
+    }
+    };
+    Case::fault(set("drop"))
+        .attempt(web.lookup(dns.target()), TimesOut, by_policy("FORWARD"))
+        .fix(set("accept"))
+}
+
+/// Docker's policy lives in the legacy tables, where the node's `iptables -L` does not look.
+fn both_back_ends(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, app) = lab.app(&node);
+    let set =
+        |policy| node.restore("iptables-legacy", "filter", format!(":FORWARD {policy} [0:0]"));
+    Case::fault(set("DROP"))
+        .needs([Feature::LegacyIptables])
+        .attempt(web.get(app.target()), TimesOut, by_policy("FORWARD").naming(&[&"legacy"]))
+        .fix(set("ACCEPT"))
+}
+
+fn verdict_map(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, dns) = lab.dns(&node);
+    let rules = format!(
+        "table ip guard {{
+            map quarantine {{ type ipv4_addr : verdict; elements = {{ {} : drop, {} : drop, {} : accept }} }}
+            chain screening {{
+                type filter hook forward priority 5
+                ip daddr vmap @quarantine
+            }}
+        }}",
+        lab.far_address(),
+        pod.address,
+        web.address
+    );
+    let expect = dropped_by(&[&"guard", &"screening", &"quarantine", &pod.address]);
+    Case::fault(node.nft(rules))
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .fix(node.nft(format!("delete element ip guard quarantine {{ {} }}", pod.address)))
+}
+
+fn dropped_by(words: &[&dyn ToString]) -> Expect {
+    Expect::failed("rule-drop").or_without_kprobes(RULE_UNKNOWN).naming(words)
+}
+
+/// A case whose fault is one rule at the head of a built-in chain.
+fn one_rule(lab: &Lab, host: &Host, chain: &str, matching: &str) -> (Case, Expect) {
+    let rule = format!("{chain} {matching} -m comment --comment ufw-user-deny -j DROP");
+    let case = Case::fault(lab.iptables(host, "filter", format!("-I {rule}"))).fix(lab.iptables(
+        host,
+        "filter",
+        format!("-D {rule}"),
+    ));
+    (case, dropped_by(&[&chain, &"ufw-user-deny"]))
+}
+
+fn inside_pod(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, app) = lab.app(&node);
+    let (case, expect) = one_rule(lab, &pod, "INPUT", "-p tcp");
+    case.attempt(web.get(app.target()), TimesOut, expect.naming(&[&pod.netns]))
+}
+
+fn reply_dropped(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, dns) = lab.dns(&node);
+    let (case, expect) = one_rule(lab, &node, "FORWARD", "-p udp --sport 53");
+    case.attempt(web.lookup(dns.target()), TimesOut, expect.naming(&[&"reply"]))
+}
+
+/// The connection was made before the rule, and before the trace.
+fn open_connection(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, app) = lab.app(&node);
+    lab.given(web.open_connection(app.target()));
+    let (case, expect) = one_rule(lab, &node, "FORWARD", &format!("-d {}", pod.address));
+    case.attempt(web.get_again(app.target(), 5), TimesOut, expect)
+}
+
+/// The second rule comes after the tracer has read the first, and may reuse its handle or place.
+fn rules_rewritten(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (early, late) = (lab.pod(&node, "early"), lab.pod(&node, "late"));
+    let (pod, dns) = lab.dns(&node);
+    let (first, second) = (Policy::dropping(lab, &pod, 20), Policy::dropping(lab, &pod, 20));
+    Case::fault(first.install)
+        .attempt(early.lookup(dns.target()), TimesOut, first.expect)
+        .meanwhile([first.remove, lab.sync(&dns), second.install])
+        .attempt(late.lookup(dns.target()), TimesOut, second.expect)
+        .fix(second.remove)
+}
+
+/// Every other SYN is dropped, so the connection is made a second late.
+fn retry_gets_through(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, app) = lab.app(&node);
+    let (case, _) = one_rule(
+        lab,
+        &node,
+        "FORWARD",
+        "-p tcp --syn -m statistic --mode nth --every 2 --packet 0",
+    );
+    let expect =
+        Expect::degraded("rule-drop").or_without_kprobes(RULE_UNKNOWN).naming(&[&"ufw-user-deny"]);
+    case.attempt(web.get(app.target()).noticing_retries(), Slow, expect)
+}

@@ -1,0 +1,119 @@
+//! Failures outside the catalogue, several at once, and none at all for a long time.
+
+use anyhow::ensure;
+
+use super::filter::Policy;
+use super::healthy::everything;
+use super::prelude::*;
+use super::reply::{SharedBridge, shared_bridge};
+use super::service::without_endpoints;
+
+pub fn add(all: &mut Catalogue) {
+    all.add("general/queue-drop", &[ROUTED, BRIDGED.ipv6()], queue_drop);
+    all.add("general/ttl-expired", &[ROUTED], ttl_expired);
+    all.add("general/no-reply", &[ROUTED], no_reply);
+    all.add("general/two-faults", &[BRIDGED], two_faults);
+    all.add("general/risky-settings-are-not-the-cause", &[BRIDGED.vxlan()], risky_settings);
+    all.add("healthy/soak", &[BRIDGED], soak);
+}
+
+fn queue_drop(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, dns) = lab.dns(&node);
+    let expect = Expect::failed("packet-dropped").naming(&[&pod.veth, &"queue|qdisc"]);
+    Case::fault(node.tc(format!("qdisc add dev {} root pfifo limit 0", pod.veth)))
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .fix(node.tc(format!("qdisc del dev {} root", pod.veth)))
+}
+
+fn ttl_expired(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, dns) = lab.dns(&node);
+    let expect =
+        Expect::failed("packet-dropped").naming(&[&"TTL|time to live|hop limit", &"ip_forward"]);
+    Case::fault(web.sysctl("ipv4/ip_default_ttl", 1))
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .fix(web.sysctl("ipv4/ip_default_ttl", 64))
+}
+
+/// The server's pod is outside the fence, so the veth that leads to it is the last place seen.
+fn no_reply(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, unseen) =
+        (lab.pod(&node, "web"), Pod { port: 53, ..lab.future_pod(&node, "unseen") });
+    let dns = lab.dns_service(&[&unseen]);
+    lab.given([
+        lab.start_pod(&unseen),
+        lab.await_path(&web, &unseen),
+        unseen.serve(Server::Dnsmasq, 53),
+    ]);
+    let expect = Expect::failed("no-reply").proven_or_likely().naming(&[&unseen.veth]);
+    Case::fault(lab.iptables(&unseen, "filter", "-I INPUT -p udp -j DROP"))
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .fix(lab.iptables(&unseen, "filter", "-F INPUT"))
+}
+
+fn two_faults(lab: &mut Lab) -> Case {
+    let SharedBridge { web, dns, off, on, expect } = shared_bridge(lab);
+    let (_, app) = lab.app(&lab.first_node());
+    Case::fault([off, lab.sync(&app.backed_by(&[]))])
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .attempt(web.get(app.target()), Refused, without_endpoints(lab, &app))
+        .fix([on, lab.sync(&app)])
+}
+
+/// Bridge netfilter is off, hairpin is off and `rp_filter` is strict, and none of it touches this flow.
+fn risky_settings(lab: &mut Lab) -> Case {
+    let (near, far) = (lab.first_node(), lab.last_node());
+    let web = lab.pod(&near, "web");
+    let (pod, dns) = lab.dns(&far);
+    lab.given([
+        near.sysctl("bridge/bridge-nf-call-iptables", 0),
+        near.sysctl("ipv4/conf/all/rp_filter", 1),
+        near.ip(format!("link set {} type bridge_slave hairpin off", web.veth)),
+    ]);
+    let policy = Policy::dropping(lab, &pod, 20);
+    Case::fault(policy.install)
+        .attempt(web.lookup(dns.target()), TimesOut, policy.expect)
+        .fix(policy.remove)
+}
+
+/// Ten thousand flows of every kind, while pods come, take part and go.
+fn soak(lab: &mut Lab) -> Case {
+    const ROUNDS: usize = 10;
+    const EACH: usize = 200;
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((_, dns), (pod, app)) = (lab.dns(&node), lab.app(&node));
+    let (dns, app) = (dns.target(), app.target());
+    // Two conversations from one port would be one flow, and ephemeral ports do repeat.
+    let echoes = |round: usize| (0..EACH).map(move |n| (1024 + round * EACH + n) as u16);
+    let mut case = Case::healthy();
+    for round in 0..ROUNDS {
+        let guest = lab.future_pod(&node, &format!("job{round}"));
+        let missing = vec![vec![(dns::MISSING_NAME.into(), dns::AAAA)]];
+        let clients =
+            [web.lookup(dns), guest.resolve(0, dns, missing), guest.get(app), pod.get(app)];
+        case = case.meanwhile([
+            lab.start_pod(&guest),
+            lab.await_path(&node, &guest),
+            clients.map(|client| client.times(EACH).aside(Works)).into(),
+            echoes(round).map(|port| web.echo_from(port, app, 40).aside(Works)).collect(),
+            guest.ping(pod.address).aside(Works),
+            lab.await_quiet(&guest),
+            lab.delete_pod(&guest),
+        ]);
+    }
+    let selector = everything(lab);
+    case.drill(move |play| {
+        let mut tracer = play.start_tracer(&format!("--json {selector} -- cat"))?;
+        play.perform(false)?;
+        tracer.close_input();
+        let trace = tracer.trace()?;
+        play.judge().whole(&trace)?;
+        ensure!(trace.count("ok") >= ROUNDS * EACH * 5, "flows are missing: {}", trace.summary);
+        Ok(())
+    })
+}

@@ -1,0 +1,182 @@
+//! The node will not forward the packet, or sends it where no answer comes from.
+
+use super::prelude::*;
+
+pub fn add(all: &mut Catalogue) {
+    all.add("routing/forwarding-off", &[ROUTED, ROUTED.ipv6()], forwarding_off);
+    all.add("routing/forwarding-off-on-device", &[ROUTED], forwarding_off_on_device);
+    all.add("routing/reverse-path-filter", &[ROUTED.vxlan()], reverse_path_filter);
+    all.add("routing/no-route", &[ROUTED.two_nodes(), BRIDGED.two_nodes().ipv6()], no_route);
+    all.add("routing/blackhole-route", &[ROUTED], blackhole_route);
+    all.add("routing/mark-selects-wrong-table", &[ROUTED, ROUTED.ipv6()], mark_selects_wrong_table);
+    all.add("routing/not-masqueraded", &[BRIDGED, ROUTED.ipv6()], not_masqueraded);
+    all.add("routing/no-neighbour", &[BRIDGED, BRIDGED.ipv6()], no_neighbour);
+    all.add("routing/no-next-hop", &[ROUTED.two_nodes()], no_next_hop);
+    all.add("routing/neighbour-table-full", &[ROUTED, ROUTED.ipv6()], neighbour_table_full);
+    all.add("routing/left-unanswered", &[BRIDGED, ROUTED.ipv6()], left_unanswered);
+}
+
+fn forwarding_off(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, dns) = lab.dns(&node);
+    let key = lab.layout.by_family("ipv4/ip_forward", "ipv6/conf/all/forwarding");
+    let expect = Expect::failed("forwarding-disabled").naming(&[&key.replace('/', ".")]);
+    Case::fault(node.sysctl(key, 0))
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .printed_fix(node.sysctl(key, 1))
+}
+
+fn forwarding_off_on_device(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, app) = lab.app(&node);
+    let set = |value| node.sysctl(format!("ipv4/conf/{}/forwarding", web.veth), value);
+    let expect =
+        Expect::failed("forwarding-disabled").naming(&[&format!("{}.forwarding", web.veth)]);
+    Case::fault(set(0)).attempt(web.get(app.target()), TimesOut, expect).printed_fix(set(1))
+}
+
+/// Requests arrive by the tunnel, while the way back is by the uplink.
+fn reverse_path_filter(lab: &mut Lab) -> Case {
+    let (near, far) = (lab.first_node(), lab.last_node());
+    let web = lab.pod(&near, "web");
+    let (_, dns) = lab.dns(&far);
+    lab.given(far.ip(format!("route replace {} via {}", near.pod_net, near.address)));
+    let set = |value| far.sysctl("ipv4/conf/all/rp_filter", value);
+    let expect =
+        Expect::failed("reverse-path-filter").naming(&[&"rp_filter", &far.tunnel, &far.device]);
+    Case::fault(set(1))
+        .attempt(web.lookup(dns.target()), TimesOut, expect.clone())
+        .alone(&far, expect)
+        .printed_fix(set(2))
+}
+
+fn no_route(lab: &mut Lab) -> Case {
+    let (near, far) = (lab.first_node(), lab.last_node());
+    let web = lab.pod(&near, "web");
+    let (pod, app) = lab.app(&far);
+    let route = format!("{} via {}", far.pod_net, far.address);
+    lab.given(near.ip(format!("route del default via {}", lab.outside.address)));
+    let expect = Expect::failed("no-route").naming(&[&pod.address]);
+    // Bridge netfilter looks the route up itself after DNAT, and sends no ICMP error.
+    let symptom = if lab.layout.bridged { TimesOut } else { Unreachable };
+    Case::fault(near.ip(format!("route del {route}")))
+        .attempt(web.get(app.target()), symptom, expect.clone())
+        .alone(&near, expect)
+        .fix(near.ip(format!("route add {route}")))
+}
+
+/// The pod's own route is gone, which leaves the blackhole that covers the node's block.
+fn blackhole_route(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, dns) = lab.dns(&node);
+    let route = format!("{} dev {}", pod.address, pod.veth);
+    let expect = Expect::failed("no-route").naming(&[&pod.address, &"blackhole"]);
+    Case::fault(node.ip(format!("route del {route}")))
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .fix(node.ip(format!("route add {route}")))
+}
+
+/// A VPN's rule claims a mark that the CNI also uses, and sends the packet out of the uplink.
+fn mark_selects_wrong_table(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, dns) = lab.dns(&node);
+    let (mark, table) = (format!("{:#x}", 1 << lab.dice.fresh(16..28)), lab.dice.fresh(300..900));
+    lab.given([
+        lab.iptables(
+            &node,
+            "mangle",
+            format!("-A PREROUTING -i {} -j MARK --or-mark {mark}", web.veth),
+        ),
+        node.ip(format!("route add default via {} table {table}", lab.outside.address)),
+    ]);
+    let family = lab.layout.by_family("-4", "-6");
+    let rule =
+        |verb| node.run(format!("ip {family} rule {verb} fwmark {mark}/{mark} lookup {table}"));
+    let expect = Expect::failed("mark-selects-wrong-table").naming(&[&mark, &table, &node.device]);
+    Case::fault(rule("add")).attempt(web.lookup(dns.target()), TimesOut, expect).fix(rule("del"))
+}
+
+/// The upstream resolver has no route back to a pod's address.
+fn not_masqueraded(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    lab.given(lab.outside.serve(Server::Dnsmasq, 53));
+    let expect = Expect::failed("pod-address-not-masqueraded")
+        .likely()
+        .naming(&[&web.address, &node.device]);
+    Case::fault(lab.iptables(&node, "nat", "-D POSTROUTING -j CNI-MASQ"))
+        .attempt(web.lookup(lab.outside.at(53)), TimesOut, expect)
+        .fix(lab.iptables(&node, "nat", "-A POSTROUTING -j CNI-MASQ"))
+}
+
+/// The endpoint's pod is not there.
+fn no_neighbour(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, absent) = (lab.pod(&node, "web"), lab.future_pod(&node, "app"));
+    let app = lab.app_service(&[&absent]);
+    let expect = Expect::failed("neighbour-unanswered").naming(&[&absent.address, &node.bridge]);
+    Case::healthy().attempt(web.get(app.target()), Unreachable, expect).fix([
+        lab.start_pod(&absent),
+        lab.await_path(&node, &absent),
+        absent.serve(Server::App, absent.port),
+    ])
+}
+
+/// The route to the other node's pods goes by an address that nobody has.
+fn no_next_hop(lab: &mut Lab) -> Case {
+    let (near, far) = (lab.first_node(), lab.last_node());
+    let web = lab.pod(&near, "web");
+    let (_, app) = lab.app(&far);
+    let nobody = lab.dice.address(lab.node_net);
+    let via = |hop| near.ip(format!("route replace {} via {hop}", far.pod_net));
+    let expect = Expect::failed("neighbour-unanswered").naming(&[&nobody, &near.device]);
+    Case::fault(via(nobody))
+        .attempt(web.get(app.target()), Unreachable, expect.clone())
+        .alone(&near, expect)
+        .fix(via(far.address))
+}
+
+/// Entries that are still reachable fill it, since any other would be collected to make room.
+fn neighbour_table_full(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, dns) = lab.dns(&node);
+    let (family, limit) = (lab.layout.by_family("ipv4", "ipv6"), lab.dice.fresh(40..90));
+    let crowd = lab.dice.network(lab.layout.ipv6);
+    let entry = |n| {
+        node.ip(format!(
+            "neighbour add {} lladdr 02:00:00:00:00:02 dev {} nud reachable",
+            nth(crowd, n),
+            node.device
+        ))
+    };
+    let set = |limit| Step::machine_sysctl(format!("{family}/neigh/default/gc_thresh3"), limit);
+    let expect =
+        Expect::failed("neighbour-table-full").naming(&[&"gc_thresh3", &pod.address, &pod.veth]);
+    Case::fault([
+        node.sysctl(format!("{family}/neigh/{}/base_reachable_time_ms", node.device), 1_200_000),
+        (1..=limit).map(entry).collect(),
+        node.ip(format!("neighbour del {} dev {}", pod.address, pod.veth)),
+        set(limit.into()),
+    ])
+    .attempt(web.lookup(dns.target()), TimesOut, expect)
+    .printed_fix(set(1024))
+    .machine_wide(set(1024))
+}
+
+fn left_unanswered(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let upstream = std::net::SocketAddr::new(lab.far_address(), 53);
+    let expect = Expect::failed("left-node-unanswered")
+        .proven_or_likely()
+        .naming(&[&node.device, &upstream.ip()]);
+    Case::healthy().attempt(web.lookup(upstream), TimesOut, expect).fix([
+        lab.outside.ip(format!("address add {} dev lo", upstream.ip())),
+        lab.outside.serve(Server::Dnsmasq, 53),
+    ])
+}
