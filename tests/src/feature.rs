@@ -6,6 +6,8 @@ use std::sync::OnceLock;
 
 use crate::stage::{run_here, sys};
 
+pub const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
     Kprobes,
@@ -20,6 +22,8 @@ pub enum Feature {
     /// tc's generic actions, such as `drop`.
     TcActions,
     NftQueue,
+    /// Lockdown can be turned on. It cannot be turned off again, so such a scenario runs last.
+    Lockdown,
     /// A throwaway guest, where machine-wide settings may change. Such scenarios run one at a time.
     Guest,
 }
@@ -51,6 +55,7 @@ impl Feature {
                 "tc filter add dev lo ingress u32 match u32 0 0 action drop",
             ]),
             Self::NftQueue => works(&["nft add table t ; add chain t c ; add rule t c queue"]),
+            Self::Lockdown => Path::new(LOCKDOWN).exists(),
             Self::Guest => fs::read_to_string("/proc/cmdline")
                 .is_ok_and(|line| line.split_whitespace().any(|word| word == "svctrace_guest")),
         }

@@ -99,6 +99,21 @@ impl Play<'_> {
         Ok(tracer)
     }
 
+    /// The JSON trace of the script.
+    pub fn trace_script(&self) -> Result<Trace> {
+        let options = format!("--json --timeout {}s -- cat", self.timeout());
+        self.trace_script_with(&mut self.tracer(&options))
+    }
+
+    /// The same under a tracer of the caller's, which ends with its input.
+    pub fn trace_script_with(&self, command: &mut Command) -> Result<Trace> {
+        let mut tracer = Process::spawn(command)?;
+        tracer.await_tracing()?;
+        self.perform(false)?;
+        tracer.close_input();
+        tracer.trace()
+    }
+
     pub fn judge(&self) -> Judge<'_> {
         Judge { case: self.case, kprobes: Feature::Kprobes.is_present() }
     }

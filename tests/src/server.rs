@@ -19,6 +19,9 @@ use crate::stage::{Process, sys};
 /// The reply to any other path is a few bytes. These paths are followed by the size wanted.
 pub const LARGE_PATH: &str = "/bytes/";
 
+/// Clears the screen if it reaches a terminal, and breaks any command that does not quote it.
+pub const HOSTILE: &str = "\x1b[2J';$(x)<b>";
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Server {
     /// Knows [`dns::NAME`] and [`dns::LARGE_NAME`], and has no upstream.
@@ -35,6 +38,8 @@ pub enum Server {
     DnsError(u8),
     /// Passes every DNS question on to this server.
     DnsForwarder(SocketAddr),
+    /// Calls itself [`HOSTILE`], and answers nothing.
+    Impostor,
 }
 
 impl Host {
@@ -104,6 +109,9 @@ impl Server {
         if let Self::AppOn(only) = server {
             address.set_ip(only);
         }
+        if let Self::Impostor = server {
+            std::fs::write("/proc/self/comm", HOSTILE)?;
+        }
         let udp = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
         let tcp = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         let cramped = matches!(server, Self::CrampedApp);
@@ -140,6 +148,7 @@ impl Server {
                     continue;
                 }
                 Self::DnsForwarder(_) => dns::error_reply(request, dns::SERVFAIL),
+                Self::Impostor => continue,
                 _ => request.to_vec(),
             };
             // A firewall's drop comes back as an error here, and is no reason to stop serving.

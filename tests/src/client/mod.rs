@@ -86,6 +86,10 @@ impl Client {
         })
     }
 
+    pub fn over(self, protocol: Protocol) -> Self {
+        Self { protocol, ..self }
+    }
+
     /// The same client, run this many times in a row. Its symptom is the first that is not `Works`.
     pub fn times(self, count: usize) -> Self {
         let once = self.behaviour.clone();

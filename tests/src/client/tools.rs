@@ -34,7 +34,7 @@ impl Host {
     }
 
     pub fn dig_tcp(&self, server: SocketAddr) -> Client {
-        Client { protocol: Protocol::Tcp, ..self.dig_for(server, &format!("+tcp {}", dns::NAME)) }
+        self.dig_for(server, &format!("+tcp {}", dns::NAME)).over(Protocol::Tcp)
     }
 
     /// `question` is a name, with any record type and options.

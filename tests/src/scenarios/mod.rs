@@ -6,12 +6,15 @@ mod conntrack;
 mod endpoint;
 mod filter;
 mod general;
+mod harmless;
 mod healthy;
 mod overload;
+mod packets;
 mod reply;
 mod resolver;
 mod routing;
 mod service;
+mod surroundings;
 mod tc;
 mod tunnel;
 
@@ -48,6 +51,9 @@ pub fn all() -> Vec<Scenario> {
         general::add,
         command_line::add,
         overload::add,
+        harmless::add,
+        packets::add,
+        surroundings::add,
     ];
     for family in families {
         family(&mut all);

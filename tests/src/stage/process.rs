@@ -95,9 +95,13 @@ impl Process {
         self.child.stdin.take();
     }
 
+    pub fn has_exited(&mut self) -> Result<bool> {
+        Ok(self.child.try_wait()?.is_some())
+    }
+
     /// Waits for the exit and for the last of the output.
     pub fn wait(&mut self) -> Result<ExitStatus> {
-        poll_until("the process exits", || Ok(self.child.try_wait()?.is_some()))?;
+        poll_until("the process exits", || self.has_exited())?;
         self.close_input();
         self.stdout.await_end();
         self.stderr.await_end();

@@ -18,7 +18,8 @@ use socket2::{Domain, Socket, Type};
 use super::{Stage, sys};
 use crate::plan::{Node, Step};
 
-/// `struct virtio_net_hdr`.
+/// Has a packet socket put a `struct virtio_net_hdr`, with the checksum request, before each frame.
+const PACKET_VNET_HDR: i32 = 15;
 const HEADER: usize = 10;
 const NEEDS_CHECKSUM: u8 = 1;
 /// Where the transport header of a plain IPv4 frame starts.
@@ -54,7 +55,7 @@ impl Stage {
     pub fn start_relay(&self, netns: &str, ports: &[String]) -> Result<()> {
         let open = |port: &String| {
             let socket = packet_socket(port)?;
-            sys::enable_offload_header(&socket)?;
+            sys::set_option(&socket, libc::SOL_PACKET, PACKET_VNET_HDR, &1_i32.to_ne_bytes())?;
             Ok(socket)
         };
         let sockets: Vec<_> = sys::within(netns, || ports.iter().map(open).collect())?;
@@ -67,7 +68,7 @@ impl Stage {
 }
 
 /// A socket for whole frames on a device of this thread's namespace.
-pub fn packet_socket(device: &str) -> Result<Socket> {
+fn packet_socket(device: &str) -> Result<Socket> {
     let every_protocol = i32::from((libc::ETH_P_ALL as u16).to_be());
     let socket = Socket::new(Domain::PACKET, Type::RAW, Some(every_protocol.into()))?;
     let link = nix::ifaddrs::getifaddrs()?

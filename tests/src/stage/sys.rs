@@ -69,14 +69,10 @@ pub fn set_host_name(command: &mut Command, name: String) {
     unsafe { command.pre_exec(rename) };
 }
 
-/// Makes a packet socket put a virtio header, which holds the checksum offload, before each frame.
-pub fn enable_offload_header(socket: impl AsFd) -> Result<()> {
-    const PACKET_VNET_HDR: libc::c_int = 15;
-    let (socket, on): (_, libc::c_int) = (socket.as_fd().as_raw_fd(), 1);
-    let length = size_of_val(&on) as libc::socklen_t;
-    // SAFETY: the pointer and the length describe `on`, which outlives the call.
-    let result = unsafe {
-        libc::setsockopt(socket, libc::SOL_PACKET, PACKET_VNET_HDR, (&raw const on).cast(), length)
-    };
+/// `setsockopt`, for the options that have no safe wrapper.
+pub fn set_option(socket: impl AsFd, level: i32, name: i32, value: &[u8]) -> Result<()> {
+    let (socket, length) = (socket.as_fd().as_raw_fd(), value.len().try_into()?);
+    // SAFETY: the pointer and the length describe `value`, which outlives the call.
+    let result = unsafe { libc::setsockopt(socket, level, name, value.as_ptr().cast(), length) };
     Ok(Errno::result(result).map(drop)?)
 }

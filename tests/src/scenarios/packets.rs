@@ -1,0 +1,146 @@
+//! Packets whose headers or payload are not where they usually are, and text that means harm.
+
+use anyhow::ensure;
+
+use super::filter::RULE_UNKNOWN;
+use super::prelude::*;
+use crate::judge::Trace;
+use crate::server::HOSTILE;
+use crate::stage::sys;
+
+pub fn add(all: &mut Catalogue) {
+    let remote = ROUTED.two_nodes();
+    all.add("packets/fragments", &[remote, BRIDGED.ipv6(), ROUTED.vxlan()], fragments);
+    all.add(
+        "packets/segmentation-offload",
+        &[ROUTED.vxlan(), BRIDGED.ipv6()],
+        segmentation_offload,
+    );
+    all.add("packets/vlan", &[remote], vlan);
+    all.add("packets/ip-options", &[ROUTED, ROUTED.ipv6()], ip_options);
+    all.add("hostile/device-name", &[BRIDGED], hostile_device);
+    all.add("hostile/dns-name-comment-and-process", &[ROUTED], hostile_words);
+}
+
+fn large_answer() -> Expect {
+    Expect::ok().showing(&[&dns::LARGE_NAME, &"NOERROR"])
+}
+
+fn fragments(lab: &mut Lab) -> Case {
+    let web = lab.pod(&lab.first_node(), "web");
+    let far = lab.last_node();
+    let ((_, dns), (_, app)) = (lab.dns(&far), lab.app(&far));
+    Case::healthy()
+        .attempt(
+            web.dig_for(dns.target(), &format!("+bufsize=4096 TXT {}", dns::LARGE_NAME)),
+            Works,
+            large_answer(),
+        )
+        .works(web.echo_from(0, app.target(), 9000))
+}
+
+/// Packets of up to 64 kB, with their payload in pages, and merged again on receipt.
+fn segmentation_offload(lab: &mut Lab) -> Case {
+    let (near, far) = (lab.first_node(), lab.last_node());
+    let web = lab.pod(&near, "web");
+    let ((_, dns), (_, app)) = (lab.dns(&far), lab.app(&far));
+    lab.given(near.run(format!("ethtool -K {} gro on", near.device)));
+    let over_tcp = web.dig_for(dns.target(), &format!("+tcp TXT {}", dns::LARGE_NAME)).over(Tcp);
+    Case::healthy()
+        .attempt(over_tcp, Works, large_answer())
+        .works(web.download(app.target(), 5_000_000))
+}
+
+/// The tag is in the frame itself on the uplink, since offloading it is turned off.
+fn vlan(lab: &mut Lab) -> Case {
+    let (near, far) = (lab.first_node(), lab.last_node());
+    let web = lab.pod(&near, "web");
+    let (_, dns) = lab.dns(&far);
+    let (id, net) = (lab.dice.fresh(300..900), lab.dice.network(false));
+    for (node, peer) in [(&near, &far), (&far, &near)] {
+        let [own, theirs] = [node, peer].map(|it| nth(net, it.index as u16 + 1));
+        lab.given([
+            node.run(format!("ethtool -K {} txvlan off rxvlan off", node.device)),
+            node.ip(format!(
+                "link add link {} name tagged up type vlan id {id} reorder_hdr off\n\
+                 address add {own}/16 dev tagged\nroute replace {} via {theirs}",
+                node.device, peer.pod_net
+            )),
+        ]);
+    }
+    let expect = Expect::ok().showing(&[&dns::NAME, &near.device, &far.device]);
+    Case::healthy().needs([Feature::Vlan]).attempt(web.lookup(dns.target()), Works, expect)
+}
+
+/// IPv4 options, or IPv6 hop-by-hop and destination headers, all of them padding.
+fn ip_options(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, dns) = lab.dns(&node);
+    let target = dns.target();
+    let client = Client::new(&web, Udp, target, "a lookup with IP options", move |turn: Turn| {
+        let socket = udp_socket(target, 0, turn.patience)?;
+        if target.is_ipv4() {
+            sys::set_option(&socket, libc::IPPROTO_IP, libc::IP_OPTIONS, &[1; 12])?;
+        } else {
+            for header in [libc::IPV6_HOPOPTS, libc::IPV6_DSTOPTS] {
+                sys::set_option(&socket, libc::IPPROTO_IPV6, header, &[0, 0, 1, 4, 0, 0, 0, 0])?;
+            }
+        }
+        socket.send_to(&dns::query(dns::NAME, dns::A), target)?;
+        socket.recv(&mut [0; 512])?;
+        Ok(Works)
+    });
+    let expect = Expect::ok().via(pod.endpoint()).showing(&[&dns::NAME, &"NOERROR"]);
+    Case::healthy().options("--port 53").attempt(client, Works, expect)
+}
+
+/// Plays the case as usual, and then looks at what the terminal would show of it.
+fn with_terminal(play: &Play) -> anyhow::Result<Trace> {
+    let trace = play.round(false)?.remove(0);
+    play.judge().whole(&trace)?;
+    let shown = play.render(&play.recordings(false))?;
+    ensure!(shown.contains("[2J"), "the hostile text is not shown at all:\n{shown}");
+    ensure!(!shown.contains('\x1b'), "an escape sequence reached the terminal:\n{shown:?}");
+    Ok(trace)
+}
+
+/// The printed fix names the device, and must work.
+fn hostile_device(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (pod, app) = lab.app(&node);
+    let link = |name: &str, change: &str| node.run(format!("ip link set {name} {change}"));
+    lab.given([
+        link(&pod.veth, "down"),
+        link(&pod.veth, &format!("name {HOSTILE} up")),
+        lab.await_path(&node, &pod),
+    ]);
+    let hairpin = |flag| link(HOSTILE, &format!("type bridge_slave hairpin {flag}"));
+    Case::fault(hairpin("off"))
+        .attempt(pod.get(app.target()), TimesOut, Expect::failed("hairpin-disabled"))
+        .printed_fix(hairpin("on"))
+        .drill(|play| {
+            let commands = play.mend(Some(&with_terminal(play)?))?;
+            ensure!(!commands.concat().contains('\x1b'), "a command holds an escape: {commands:?}");
+            play.perform(true)
+        })
+}
+
+fn hostile_words(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (mute, barred) =
+        (lab.server_pod(&node, "mute", Server::Impostor), lab.pod(&node, "barred"));
+    let question = vec![vec![(format!("{HOSTILE}.cluster.local"), dns::A)]];
+    let rule = format!(
+        "iptables-nft -I FORWARD -d {} -m comment --comment {HOSTILE} -j DROP",
+        barred.address
+    );
+    let silent =
+        Expect::failed("server-silent").or_without_kprobes(&["no-reply"]).naming(&[&"$(x)"]);
+    let dropped = Expect::failed("rule-drop").or_without_kprobes(RULE_UNKNOWN).naming(&[&"$(x)"]);
+    Case::fault(node.run(rule))
+        .attempt(web.resolve(0, mute.endpoint(), question), TimesOut, silent)
+        .attempt(web.lookup(barred.at(53)), TimesOut, dropped)
+        .drill(|play| with_terminal(play).map(drop))
+}

@@ -1,0 +1,139 @@
+//! The node changes under the tracer, or gives it less than it would like.
+
+use anyhow::ensure;
+
+use super::command_line::{hiding, wrapped};
+use super::filter::Policy;
+use super::harmless::{LEGACY_MODULES, unload};
+use super::prelude::*;
+use super::reply::{SharedBridge, shared_bridge};
+use crate::judge::{Judge, mentions};
+
+/// All that the tracer needs of root's capabilities.
+const CAPABILITIES: &str = "-all,+sys_admin,+net_admin,+net_raw,+sys_ptrace";
+
+pub fn add(all: &mut Catalogue) {
+    all.add("change/new-pod", &[BRIDGED, ROUTED], new_pod);
+    all.add("change/tunnel-rebuilt", &[ROUTED.vxlan()], tunnel_rebuilt);
+    all.add("change/new-pod-unfenced", &[ROUTED], new_pod_unfenced);
+    all.add("change/module-loaded", &[ROUTED.nftables()], module_loaded);
+    all.add("confined/no-tracefs", &[BRIDGED], no_tracefs);
+    all.add("confined/fewest-capabilities", &[BRIDGED.legacy()], fewest_capabilities);
+    all.add("confined/lockdown", &[BRIDGED], lockdown);
+}
+
+/// Its very first packet is the query.
+fn new_pod(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (_, dns) = lab.dns(&node);
+    let late = lab.future_pod(&node, "late");
+    let expect = Expect::ok().showing(&[&late.veth, &dns::NAME]);
+    Case::healthy().meanwhile(lab.start_pod(&late)).attempt(
+        late.lookup(dns.target()),
+        Works,
+        expect,
+    )
+}
+
+fn tunnel_rebuilt(lab: &mut Lab) -> Case {
+    let (near, far) = (lab.first_node(), lab.last_node());
+    let web = lab.pod(&near, "web");
+    let (_, dns) = lab.dns(&far);
+    let tunnel = Tunnel { port: lab.dice.port(), ..lab.tunnel };
+    Case::healthy()
+        .meanwhile([lab.rebuild_tunnel(&near, tunnel), lab.rebuild_tunnel(&far, tunnel)])
+        .attempt(
+            web.lookup(dns.target()),
+            Works,
+            Expect::ok().showing(&[&near.tunnel, &far.tunnel]),
+        )
+}
+
+/// With no `--netns`, a namespace made after the start is traced, and read when a finding needs it.
+fn new_pod_unfenced(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, late) = (lab.pod(&node, "web"), lab.future_pod(&node, "late"));
+    let wrong = Pod { port: lab.dice.port(), ..late.clone() };
+    let app = lab.app_service(&[&wrong]);
+    Case::healthy()
+        .meanwhile([lab.start_pod(&late), late.serve(Server::App, late.port)])
+        .attempt(
+            web.get(app.target()),
+            Refused,
+            Expect::failed("nothing-listens").naming(&[&late.netns, &late.port]),
+        )
+        .machine_wide(Step::NOTHING)
+        .drill(|play| {
+            let mut command = std::process::Command::new(&play.settings.svctrace);
+            command.args(["trace", "--json", "--", "cat"]).env("HOME", "/nowhere");
+            play.judge().whole(&play.trace_script_with(&mut command)?)
+        })
+}
+
+/// iptables-legacy is first used, and its modules load, while the tracer runs.
+fn module_loaded(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, dns) = lab.dns(&node);
+    let rule = "-A FORWARD -p udp -m comment --comment late-arrival -j DROP";
+    // The tracer has until the client's first lookups are done to notice the module.
+    let early = web.lookup(dns.target()).times(200).aside(Works);
+    let late = lab.pod(&node, "late");
+    let expect =
+        Expect::failed("rule-drop").proven_or_likely().naming(&[&"legacy", &"late-arrival"]);
+    Case::fault(unload(LEGACY_MODULES))
+        .meanwhile([
+            node.run("iptables-legacy -w -S"),
+            early,
+            node.restore("iptables-legacy", "filter", rule),
+        ])
+        .attempt(late.lookup(dns.target()), TimesOut, expect)
+        .machine_wide(Step::NOTHING)
+}
+
+fn bridged_reply(lab: &mut Lab) -> Case {
+    let SharedBridge { web, dns, off, expect, .. } = shared_bridge(lab);
+    Case::fault(off).attempt(web.lookup_unconnected(dns.target()), WrongSource, expect)
+}
+
+fn no_tracefs(lab: &mut Lab) -> Case {
+    bridged_reply(lab).drill(|play| {
+        let mut command = hiding("/sys/kernel/tracing", &play.tracer("--json --timeout 2s -- cat"));
+        play.judge().whole(&play.trace_script_with(&mut command)?)
+    })
+}
+
+/// Between them, these findings need every kind of probe, legacy rules, and a socket's owner.
+fn fewest_capabilities(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((pod, dns), (app_pod, app)) = (lab.dns(&node), lab.app(&node));
+    let policy = Policy::dropping(lab, &pod, 20);
+    let mistaken = Pod { port: lab.dice.port(), ..app_pod.clone() };
+    Case::fault([policy.install, lab.sync(&app.backed_by(&[&mistaken]))])
+        .attempt(web.lookup(dns.target()), TimesOut, policy.expect)
+        .attempt(
+            web.get(app.target()),
+            Refused,
+            Expect::failed("nothing-listens").naming(&[&app_pod.port]),
+        )
+        .drill(|play| {
+            let setpriv = ["setpriv", "--bounding-set", CAPABILITIES, "--inh-caps=-all"];
+            let mut command = wrapped(&setpriv, &play.tracer("--json --timeout 2s -- cat"));
+            play.judge().whole(&play.trace_script_with(&mut command)?)
+        })
+}
+
+/// Only tc works there.
+fn lockdown(lab: &mut Lab) -> Case {
+    bridged_reply(lab).machine_wide(Step::NOTHING).needs([Feature::Lockdown]).drill(|play| {
+        std::fs::write(crate::feature::LOCKDOWN, "confidentiality")?;
+        let trace = play.trace_script()?;
+        let missing = trace.start["coverage"]["missing"].to_string();
+        ensure!(
+            mentions(&missing, "lockdown|locked down"),
+            "the coverage should say why: {missing}"
+        );
+        Judge { kprobes: false, ..play.judge() }.whole(&trace)
+    })
+}
