@@ -1,9 +1,11 @@
 //! Facts about this node, from netlink, /proc and /sys.
 
 mod ethtool;
+mod ipvs;
 pub mod links;
 mod namespaces;
 mod neighbours;
+pub mod netfilter;
 pub mod netlink;
 mod pods;
 mod processes;
@@ -27,11 +29,12 @@ use crate::model::{Answer, Query};
 /// Answers questions about this node, as it is at that moment.
 pub struct Node {
     namespaces: Arc<Namespaces>,
+    rulesets: netfilter::Rulesets,
 }
 
 impl Node {
     pub fn new(namespaces: Arc<Namespaces>) -> Self {
-        Self { namespaces }
+        Self { namespaces, rulesets: netfilter::Rulesets::default() }
     }
 
     pub fn answer(&mut self, query: &Query) -> Answer {
@@ -66,6 +69,15 @@ impl Node {
                 Answer::TcFilters(self.inside(netns, || tc::filters(device, egress))?)
             }
             Query::Sockets { netns, port } => Answer::Sockets(self.sockets(netns, port)?),
+            Query::Rule(ref rule) => {
+                let namespace = self.namespace(rule.netns)?;
+                let find = || self.rulesets.find_rule(rule, &namespace);
+                Answer::Rule(self.namespaces.enter(rule.netns, find)??)
+            }
+            Query::Service { netns, protocol, address } => {
+                let read = || self.rulesets.service(netns, protocol, address);
+                Answer::Service(self.namespaces.enter(netns, read)??)
+            }
             _ => return Err(io::ErrorKind::Unsupported.into()),
         })
     }
