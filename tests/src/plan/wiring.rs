@@ -146,6 +146,8 @@ impl Lab {
         }
         lines.push(format!("link set lo up\nlink set {lan} up"));
         lines.push(format!("address add {address}/{} dev {lan}", self.node_net.prefix_len()));
+        // With no route at all, IPv6 would answer for the unreachable rest of the world.
+        lines.push(format!("route add blackhole {}", self.layout.by_family("0.0.0.0/0", "::/0")));
         ports.push("lan-port".into());
         let relay = Step::action(move |stage| stage.start_relay(&netns, &ports));
         self.outside.ip(lines.join("\n")).then(relay.only_if(self.layout.relayed))

@@ -154,14 +154,17 @@ fn neighbour_table_full(lab: &mut Lab) -> Case {
             node.device
         ))
     };
+    let hosts = [&*node, &*web, &*pod, &lab.outside];
+    let flush = |states| hosts.map(|host| host.ip(format!("neighbour flush all {states}"))).into();
     let set = |limit| Step::machine_sysctl(format!("{family}/neigh/default/gc_thresh3"), limit);
     let expect =
         Expect::failed("neighbour-table-full").naming(&[&"gc_thresh3", &pod.address, &pod.veth]);
     Case::fault([
         node.sysctl(format!("{family}/neigh/{}/base_reachable_time_ms", node.device), 1_200_000),
+        flush("nud reachable"),
         (1..=limit).map(entry).collect(),
-        node.ip(format!("neighbour del {} dev {}", pod.address, pod.veth)),
         set(limit.into()),
+        flush("nud noarp nud stale nud delay nud failed"),
     ])
     .attempt(web.lookup(dns.target()), TimesOut, expect)
     .printed_fix(set(1024))

@@ -25,6 +25,8 @@ impl Queue {
         queue.0.set_read_timeout(Some(patience))?;
         let (command, bind) = (1, [1, 0, 0, 0]);
         queue.send(CONFIG, command, &bind)?;
+        let (parameters, copy_metadata) = (2, [0, 0, 0, 0, 1, 0, 0, 0]);
+        queue.send(CONFIG, parameters, &copy_metadata)?;
         Ok(queue)
     }
 
