@@ -1,0 +1,216 @@
+//! Builds events and hands them to user space.
+
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_skb_load_bytes};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{PerCpuArray, RingBuf};
+
+use crate::abi::{ABSENT, Detail, MAX_CAPTURE, RawEvent, flag};
+use crate::buffer::Buffer;
+use crate::headers::{Headers, Whole};
+use crate::kernel::{
+    Net, jiffies, module_offset, nanos, offset, opaque, read, read_into, setting, value,
+};
+use crate::loss;
+
+/// What kprobes capture. They do not parse the packet, and this covers a DNS question in a tunnel.
+const UNPARSED_LENGTH: u32 = 1500;
+const UNTRACKED: u64 = 7;
+const CONFIRMED: u32 = 1 << 3;
+
+#[map]
+static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 24, 0);
+#[map]
+static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(5, 0);
+
+/// Programs of different kinds can interrupt each other, so each kind has its own scratch space.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    Receive,
+    Transmit,
+    Drop,
+    Wakeup,
+    Kprobe,
+}
+
+#[repr(C)]
+pub struct Scratch {
+    pub buffer: Buffer,
+    /// Kept here rather than on the stack: the verifier does not track a map's contents, which
+    /// lets it merge the parser's many paths.
+    pub headers: Headers,
+    pub detail: Detail,
+    pub event: RawEvent,
+    bytes: [u8; MAX_CAPTURE as usize],
+    captured: u32,
+}
+
+/// Past this, new flows are shed, so that the rest of the ring is left to open flows and drops.
+#[inline(always)]
+pub fn is_ring_crowded() -> bool {
+    EVENTS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(setting!(ring_size) / 4 * 3)
+}
+
+impl Scratch {
+    #[inline(always)]
+    pub fn of(owner: Owner) -> Option<&'static mut Self> {
+        value(SCRATCH.get_ptr_mut(owner as u32))
+    }
+
+    /// For a kprobe: starts an event about `skb` if it is an IP packet inside the fence.
+    #[inline(always)]
+    pub fn about(owner: Owner, kind: u32, skb: u64, socket: u64) -> Option<&'static mut Self> {
+        let scratch = Self::of(owner)?;
+        scratch.buffer.load(skb);
+        let (net, device) = scratch.buffer.place(socket)?;
+        let ip_header = scratch.buffer.ip_header();
+        if !net.is_traced() || ip_header == 0 {
+            return None;
+        }
+        scratch.begin(kind);
+        scratch.describe(net, device);
+        scratch.copy_linear(ip_header, UNPARSED_LENGTH.max(setting!(snaplen)));
+        Some(scratch)
+    }
+
+    #[inline(always)]
+    pub fn begin(&mut self, kind: u32) {
+        self.event.kind = kind;
+        self.event.time = nanos();
+        self.event.flags = 0;
+    }
+
+    #[inline(always)]
+    pub fn clear_detail(&mut self) {
+        // A read from address 0 fails, and so zeroes its target without a loop to verify.
+        let into = (&raw mut self.detail).cast();
+        // SAFETY: the size is that of the target, and zero is valid for all its fields.
+        unsafe { bpf_probe_read_kernel(into, size_of::<Detail>() as u32, core::ptr::null()) };
+    }
+
+    /// Fills in the place, and what the loaded buffer says.
+    #[inline(never)]
+    pub fn describe(&mut self, net: Net, device: u64) {
+        let (event, buffer) = (&mut self.event, &self.buffer);
+        read_into(&mut event.netns, net.0, offset!(net_inode));
+        read_into(&mut event.device_index, device, offset!(dev_index));
+        read_into(&mut event.device_name, device, offset!(dev_name));
+        // Only half of a product leaves the kernel, so that a recording holds no kernel address.
+        event.buffer = (buffer.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
+        event.mark = buffer.field(offset!(skb_mark));
+        event.summed = buffer.bits(offset!(skb_summed_bit), 3);
+        let shared = buffer.head() + u64::from(buffer.field::<u32>(offset!(skb_end)));
+        read_into(&mut event.segment_size, shared, offset!(shared_gso_size));
+        event.flags |= flag::BUFFER;
+        event.flags |= u16::from(buffer.bits(offset!(skb_redirected_bit), 1)) * flag::REDIRECTED;
+        if offset!(bridge_extension) != ABSENT {
+            let position = offset!(skb_extensions) * 8 + offset!(bridge_extension);
+            event.flags |= u16::from(buffer.bits(position, 1)) * flag::BRIDGE_NETFILTER;
+        }
+        if offset!(skb_nfct) == ABSENT {
+            return;
+        }
+        let tracking: u64 = buffer.field(offset!(skb_nfct));
+        let entry = tracking & !7;
+        if entry == 0 {
+            event.flags |= if tracking == UNTRACKED { flag::UNTRACKED } else { flag::NO_ENTRY };
+        } else if module_offset!(conn_original) != ABSENT {
+            event.flags |= flag::ENTRY;
+            event.conntrack_info = tracking as u8 & 7;
+            read_into(&mut event.original, entry, module_offset!(conn_original));
+            read_into(&mut event.reply, entry, module_offset!(conn_reply));
+            read_into(&mut event.conntrack_status, entry, module_offset!(conn_status));
+            // The timeout is a span until the entry is confirmed, and a deadline after that.
+            let since = if event.conntrack_status & CONFIRMED != 0 { jiffies() } else { 0 };
+            event.conntrack_timeout =
+                read::<u32>(entry, module_offset!(conn_timeout)).wrapping_sub(since);
+        }
+    }
+
+    /// Copies from the loaded buffer's linear part. Paged data is out of reach here.
+    #[inline(never)]
+    pub fn copy_linear(&mut self, ip_header: u64, wanted: u32) {
+        let buffer = &self.buffer;
+        let tail = buffer.head() + u64::from(buffer.field::<u32>(offset!(skb_tail)));
+        let linear = tail.saturating_sub(ip_header) as u32;
+        self.event.length = linear + buffer.field::<u32>(offset!(skb_data_len));
+        let mac_header = buffer.head() + u64::from(buffer.field::<u16>(offset!(skb_mac_header)));
+        if mac_header + 14 == ip_header {
+            read_into(&mut self.event.macs, mac_header, 0);
+            self.event.flags |= flag::ETHERNET;
+        }
+        let length = opaque(linear.min(wanted).into()).min(MAX_CAPTURE.into());
+        // SAFETY: `length` is at most the size of `bytes`; the helper survives any source address.
+        unsafe {
+            bpf_probe_read_kernel(self.bytes.as_mut_ptr().cast(), length as u32, ip_header as _)
+        };
+        self.captured = length as u32;
+    }
+
+    #[inline(always)]
+    pub fn copy_whole(&mut self, packet: Whole, wanted: u32) {
+        let load = |offset, into: *mut u8, length: u32| {
+            // SAFETY: both callers give a length that fits their target.
+            unsafe { bpf_skb_load_bytes(packet.context.cast(), offset, into.cast(), length) }
+        };
+        if packet.ip_offset != 0 {
+            load(0, self.event.macs.as_mut_ptr(), 12);
+            self.event.flags |= flag::ETHERNET;
+        }
+        let length = opaque(packet.length.min(wanted).min(MAX_CAPTURE).into());
+        if length > 0 && length <= MAX_CAPTURE.into() {
+            load(packet.ip_offset, self.bytes.as_mut_ptr(), length as u32);
+        }
+        self.event.length = packet.length;
+        self.captured = length as u32;
+    }
+
+    /// Returns whether the ring had room.
+    #[inline(always)]
+    pub fn send(&self, with_detail: bool) -> bool {
+        let (start, header): (*const u8, _) = if with_detail {
+            ((&raw const self.detail).cast(), size_of::<Detail>() + size_of::<RawEvent>())
+        } else {
+            ((&raw const self.event).cast(), size_of::<RawEvent>())
+        };
+        let length = header + opaque(self.captured.into()).min(MAX_CAPTURE.into()) as usize;
+        // User space looks at the ring many times a second, which is far cheaper than waking it.
+        let is_filling =
+            EVENTS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(setting!(ring_size) / 4);
+        let wakeup = if is_filling { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+        // SAFETY: the detail, the event and the bytes lie end to end in `self`.
+        let record = unsafe { core::slice::from_raw_parts(start, length) };
+        EVENTS.output::<[u8]>(record, wakeup.into()).is_ok()
+    }
+
+    /// Sends an event that only adds to a flow's story, unless room is short.
+    #[inline(always)]
+    pub fn send_remark(&self, with_detail: bool) {
+        if is_ring_crowded() || !self.send(with_detail) {
+            loss::count();
+        }
+    }
+
+    /// Sends an event that may explain a failure.
+    #[inline(always)]
+    pub fn send_evidence(&self, with_detail: bool) {
+        if !self.send(with_detail) {
+            loss::count();
+        }
+    }
+}
+
+/// The whole of a kprobe that has nothing to say but that the packet came by.
+#[inline(always)]
+pub fn remark(kind: u32, skb: u64) {
+    if let Some(scratch) = Scratch::about(Owner::Kprobe, kind, skb, 0) {
+        scratch.send_remark(false);
+    }
+}
+
+#[inline(always)]
+pub fn evidence(kind: u32, skb: u64) {
+    if let Some(scratch) = Scratch::about(Owner::Kprobe, kind, skb, 0) {
+        scratch.send_evidence(false);
+    }
+}

@@ -1,0 +1,269 @@
+//! Just enough of a packet's headers to decide whether to record it.
+
+use core::mem::MaybeUninit;
+
+use aya_ebpf::bindings::__sk_buff;
+use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_skb_load_bytes};
+
+use crate::abi::{MAX_CAPTURE, protocol_bit};
+use crate::kernel::{opaque, setting};
+
+pub const DNS_PORT: u16 = 53;
+pub const FIN: u8 = 0x01;
+pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
+pub const ACK: u8 = 0x10;
+
+/// A packet's bytes, counted from its outermost IP header.
+pub trait Source: Copy {
+    /// Past the packet's end, the words hold anything.
+    fn words<const N: usize>(self, offset: u32) -> [u32; N];
+}
+
+/// The address of a packet's linear part.
+#[derive(Clone, Copy)]
+pub struct Linear(pub u64);
+
+impl Source for Linear {
+    #[inline(always)]
+    fn words<const N: usize>(self, offset: u32) -> [u32; N] {
+        let mut words = MaybeUninit::<[u32; N]>::uninit();
+        let from = self.0 + u64::from(offset);
+        // SAFETY: the helper survives any source address and writes every byte.
+        unsafe {
+            bpf_probe_read_kernel(words.as_mut_ptr().cast(), 4 * N as u32, from as _);
+            words.assume_init()
+        }
+    }
+}
+
+/// A whole packet, paged data too, as tc sees it.
+#[derive(Clone, Copy)]
+pub struct Whole {
+    pub context: *const __sk_buff,
+    pub ip_offset: u32,
+    /// From the IP header on.
+    pub length: u32,
+}
+
+impl Source for Whole {
+    #[inline(always)]
+    fn words<const N: usize>(self, offset: u32) -> [u32; N] {
+        let mut words = [0u32; N];
+        let wanted = opaque(self.length.saturating_sub(offset).min(4 * N as u32).into());
+        if wanted > 0 && wanted <= 4 * N as u64 {
+            let (from, into) = (self.ip_offset + offset, words.as_mut_ptr().cast());
+            // SAFETY: `wanted` is at most the size of `words`.
+            unsafe { bpf_skb_load_bytes(self.context.cast(), from, into, wanted as u32) };
+        }
+        words
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Class {
+    Tcp,
+    Udp,
+    EchoRequest,
+    EchoReply,
+    IcmpError,
+    /// A fragment after the first.
+    Continuation,
+}
+
+/// Of the inner packet, if there is a tunnel around it.
+#[derive(Clone, Copy)]
+pub struct Headers {
+    /// In network order. IPv4 uses the first word.
+    pub src: [u32; 4],
+    pub dst: [u32; 4],
+    /// The transport header's first words, in network order.
+    pub transport: [u32; 4],
+    /// The IPv4 identification or the IPv6 flow label.
+    pub id: u32,
+    /// Nonzero in a fragment, and the same in its siblings.
+    pub fragment: u32,
+    /// Where the transport header starts, and where the packet ends.
+    pub start: u32,
+    pub end: u32,
+    pub protocol: u8,
+    pub ipv6: bool,
+    pub class: Class,
+}
+
+impl Headers {
+    /// Returns whether the packet can belong to a flow.
+    #[inline(always)]
+    pub fn parse(&mut self, source: impl Source) -> bool {
+        self.fragment = 0;
+        if !self.parse_ip(source, 0) {
+            return false;
+        }
+        if self.class != Class::Continuation {
+            let inner = self.inner_offset(source);
+            if inner != 0 && !self.parse_ip(source, inner) {
+                return false;
+            }
+        }
+        self.classify()
+    }
+
+    #[inline(always)]
+    fn parse_ip(&mut self, source: impl Source, at: u32) -> bool {
+        let words: [u32; 14] = source.words(at);
+        let first = u32::from_be(words[0]);
+        self.class = Class::Udp;
+        self.ipv6 = first >> 28 == 6;
+        if self.ipv6 {
+            self.src = [words[2], words[3], words[4], words[5]];
+            self.dst = [words[6], words[7], words[8], words[9]];
+            self.transport = [words[10], words[11], words[12], words[13]];
+            self.id = first & 0xf_ffff;
+            self.protocol = (words[1] >> 16) as u8;
+            self.start = at + 40;
+            self.end = self.start + (u32::from_be(words[1]) >> 16);
+            self.skip_extension_headers(source);
+            return self.dst[0] as u8 != 0xff;
+        }
+        let second = u32::from_be(words[1]);
+        self.src = [words[3], 0, 0, 0];
+        self.dst = [words[4], 0, 0, 0];
+        self.id = second >> 16;
+        self.protocol = (words[2] >> 8) as u8;
+        self.start = at + (first >> 22 & 0x3c);
+        self.end = at + (first & 0xffff);
+        self.transport = if first >> 24 == 0x45 {
+            [words[5], words[6], words[7], words[8]]
+        } else {
+            source.words(self.start)
+        };
+        if second & 0x3fff != 0 {
+            self.note_fragment(self.id, second & 0x1fff);
+        }
+        first >> 28 == 4 && (self.dst[0] as u8) < 224
+    }
+
+    #[inline(always)]
+    fn skip_extension_headers(&mut self, source: impl Source) {
+        for _ in 0..4 {
+            let header = self.transport[0];
+            match self.protocol {
+                0 | 43 | 60 => self.start += 8 * ((header >> 8 & 0xff) + 1),
+                44 => {
+                    self.note_fragment(self.transport[1], u32::from_be(header) & 0xfff8);
+                    self.start += 8;
+                }
+                _ => return,
+            }
+            self.protocol = header as u8;
+            self.transport = source.words(self.start);
+        }
+    }
+
+    #[inline(always)]
+    fn note_fragment(&mut self, id: u32, position: u32) {
+        self.fragment = id | 1 << 31;
+        if position != 0 {
+            self.class = Class::Continuation;
+        }
+    }
+
+    /// Where a tunnel's inner IP header starts, or 0. Tunnels run on any port, so they are known
+    /// by their headers.
+    #[inline(always)]
+    fn inner_offset(&self, source: impl Source) -> u32 {
+        match self.protocol {
+            4 | 41 => return self.start,
+            17 if self.transport[3] >> 24 == 0 => {}
+            _ => return 0,
+        }
+        let header = u32::from_be(self.transport[2]);
+        let options = if header == 0x0800_0000 || header >> 24 == 0x88 {
+            0
+        } else if header & 0xc0bf_ffff == 0x6558 {
+            header >> 22 & 0xfc
+        } else {
+            return 0;
+        };
+        let frame = self.start + 16 + options;
+        match u32::from_be(source.words::<1>(frame + 12)[0]) >> 16 {
+            0x0800 | 0x86dd | 0x0806 => frame + 14,
+            _ => 0,
+        }
+    }
+
+    #[inline(always)]
+    fn classify(&mut self) -> bool {
+        if self.class == Class::Continuation {
+            return true;
+        }
+        self.class = match (self.protocol, self.transport[0] as u8) {
+            (6, _) => Class::Tcp,
+            (17, _) => Class::Udp,
+            (1, 8) | (58, 128) => Class::EchoRequest,
+            (1, 0) | (58, 129) => Class::EchoReply,
+            (1, 3 | 5 | 11 | 12) | (58, 1..=4) => Class::IcmpError,
+            _ => return false,
+        };
+        self.class == Class::IcmpError || setting!(protocols) & protocol_bit(self.protocol) != 0
+    }
+
+    /// Source and destination. Both are a ping's identifier.
+    #[inline(always)]
+    pub fn ports(&self) -> (u16, u16) {
+        if self.protocol == 6 || self.protocol == 17 {
+            let both = u32::from_be(self.transport[0]);
+            return ((both >> 16) as u16, both as u16);
+        }
+        let identifier = u16::from_be(self.transport[1] as u16);
+        (identifier, identifier)
+    }
+
+    #[inline(always)]
+    pub fn is_dns(&self) -> bool {
+        let (src, dst) = self.ports();
+        src == DNS_PORT || dst == DNS_PORT
+    }
+
+    #[inline(always)]
+    pub fn tcp_flags(&self) -> u8 {
+        (self.transport[3] >> 8) as u8
+    }
+
+    #[inline(always)]
+    pub fn payload_start(&self) -> u32 {
+        self.start + if self.class == Class::Tcp { self.transport[3] >> 2 & 0x3c } else { 8 }
+    }
+
+    /// The same at every hop of one packet, whatever NAT does to it.
+    #[inline(always)]
+    pub fn fingerprint(&self) -> u64 {
+        let (high, low) = match self.class {
+            Class::Tcp => (self.transport[1], self.transport[2]),
+            Class::Udp => {
+                // A short datagram's first word would include whatever lies after it.
+                let has_word = self.end >= self.start + 12;
+                (self.transport[1] & 0xffff, if has_word { self.transport[2] } else { 0 })
+            }
+            _ => (self.transport[0] & 0xffff, self.transport[1] >> 16),
+        };
+        (u64::from(high) << 32 | u64::from(low)).wrapping_add(u64::from(self.id) * 0x1_0001_0001)
+    }
+
+    /// How many bytes user space may want. It looks at the first few of a payload, and keeps none.
+    #[inline(always)]
+    pub fn wanted_length(&self) -> u32 {
+        let has_one_question = self.transport[3] & 0xffff == 1u16.to_be().into();
+        let is_whole = self.is_dns()
+            || self.class == Class::IcmpError
+            || (self.class == Class::Udp && has_one_question);
+        if is_whole { MAX_CAPTURE } else { (self.payload_start() + 8).max(setting!(snaplen)) }
+    }
+}
+
+/// An address and port as one number.
+#[inline(always)]
+pub fn endpoint(address: &[u32; 4], port: u16) -> u64 {
+    let folded = address[0] ^ address[1].rotate_left(7) ^ address[2].rotate_left(19) ^ address[3];
+    u64::from(folded) << 16 | u64::from(port)
+}

@@ -1,0 +1,190 @@
+//! Reading the kernel's memory, and the constants that user space sets before loading.
+
+use core::arch::asm;
+use core::mem::{MaybeUninit, zeroed};
+
+use aya_ebpf::helpers::generated;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::HashMap;
+use aya_ebpf::programs::ProbeContext;
+
+use crate::abi::{Layout, ModuleLayout, Settings};
+
+// SAFETY: plain integers, for which zero is valid.
+#[unsafe(no_mangle)]
+pub static LAYOUT: Layout = unsafe { zeroed() };
+// SAFETY: as above.
+#[unsafe(no_mangle)]
+pub static SETTINGS: Settings = unsafe { zeroed() };
+// SAFETY: as above.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".data.modules")]
+pub static mut MODULE_LAYOUT: ModuleLayout = unsafe { zeroed() };
+
+/// Keeps the compiler from assuming the zero above. The verifier does know the value, and removes
+/// the branches that it rules out.
+#[inline(always)]
+pub fn constant<T: Copy>(value: &'static T) -> T {
+    // SAFETY: a reference is valid for reads.
+    unsafe { core::ptr::read_volatile(value) }
+}
+
+macro_rules! offset {
+    ($field:ident) => {
+        $crate::kernel::constant(&$crate::kernel::LAYOUT.$field)
+    };
+}
+macro_rules! setting {
+    ($field:ident) => {
+        $crate::kernel::constant(&$crate::kernel::SETTINGS.$field)
+    };
+}
+macro_rules! module_offset {
+    ($field:ident) => {
+        $crate::kernel::current(|layout| &layout.$field)
+    };
+}
+pub(crate) use {module_offset, offset, setting};
+
+#[inline(always)]
+pub fn current(field: impl FnOnce(&'static ModuleLayout) -> &'static u32) -> u32 {
+    let layout = &raw const MODULE_LAYOUT;
+    // SAFETY: only user space writes to it, and any value of a field is harmless.
+    constant(field(unsafe { &*layout }))
+}
+
+/// Types for which any bytes are a valid value.
+pub trait Plain: Copy {}
+impl Plain for u8 {}
+impl Plain for u16 {}
+impl Plain for u32 {}
+impl Plain for u64 {}
+impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+/// Fills `into` from kernel memory, or with zeros if the address is bad.
+#[inline(always)]
+pub fn read_into<T: Plain>(into: &mut T, base: u64, offset: u32) {
+    let from = base.wrapping_add(offset.into());
+    // SAFETY: the helper survives any source address and writes exactly the size given.
+    unsafe {
+        generated::bpf_probe_read_kernel((&raw mut *into).cast(), size_of::<T>() as _, from as _)
+    };
+}
+
+#[inline(always)]
+pub fn read<T: Plain>(base: u64, offset: u32) -> T {
+    let mut value = MaybeUninit::<T>::uninit();
+    let from = base.wrapping_add(offset.into());
+    // SAFETY: the helper writes every byte, zeros on failure, and any bytes are a valid `T`.
+    unsafe {
+        generated::bpf_probe_read_kernel(value.as_mut_ptr().cast(), size_of::<T>() as _, from as _);
+        value.assume_init()
+    }
+}
+
+#[inline(always)]
+pub fn read_string<const N: usize>(into: &mut [u8; N], address: u64) {
+    // SAFETY: the helper survives any source address and writes at most the size given.
+    unsafe { generated::bpf_probe_read_kernel_str(into.as_mut_ptr().cast(), N as _, address as _) };
+}
+
+#[inline(always)]
+pub fn jiffies() -> u32 {
+    // SAFETY: the helper takes nothing and has no effect.
+    unsafe { generated::bpf_jiffies64() as u32 }
+}
+
+#[inline(always)]
+pub fn nanos() -> u64 {
+    // SAFETY: the helper takes nothing and has no effect.
+    unsafe { generated::bpf_ktime_get_ns() }
+}
+
+/// Hides a value from the compiler, so that the verifier sees the bounds checks made on it.
+#[inline(always)]
+pub fn opaque(mut value: u64) -> u64 {
+    // SAFETY: a move to itself. Empty assembly would make line information that the kernel refuses.
+    unsafe { asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
+    value
+}
+
+/// The verifier allows only constant offsets into a context, and the compiler would merge the two
+/// architectures' loads into one with a variable offset.
+#[inline(always)]
+fn register<const X86_64: usize, const ARM64: usize>(registers: *const u8) -> u64 {
+    let value;
+    // SAFETY: both offsets lie inside their architecture's `pt_regs`.
+    unsafe {
+        if setting!(arm64) != 0 {
+            asm!("{0} = *(u64 *)({1} + {2})", out(reg) value, in(reg) registers, const ARM64);
+        } else {
+            asm!("{0} = *(u64 *)({1} + {2})", out(reg) value, in(reg) registers, const X86_64);
+        }
+    }
+    value
+}
+
+/// User space checks against BTF that the probed function has the expected type at `position`.
+#[inline(always)]
+pub fn argument(context: &ProbeContext, position: usize) -> u64 {
+    let registers = context.regs.cast_const().cast();
+    match position {
+        0 => register::<112, 0>(registers),
+        1 => register::<104, 8>(registers),
+        2 => register::<96, 16>(registers),
+        _ => register::<88, 24>(registers),
+    }
+}
+
+#[inline(always)]
+pub fn return_value(registers: *const u8) -> u64 {
+    register::<80, 0>(registers)
+}
+
+#[map]
+static FENCE: HashMap<u32, u8> = HashMap::with_max_entries(4096, 0);
+
+/// A `struct net`.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Net(pub u64);
+
+impl Net {
+    #[inline(always)]
+    pub fn of_device(device: u64) -> Self {
+        Self(read(device, offset!(dev_net)))
+    }
+
+    #[inline(always)]
+    pub fn of_socket(socket: u64) -> Self {
+        Self(read(socket, offset!(sock_net)))
+    }
+
+    /// Catches a pointer that was read from a field in use for something else.
+    #[inline(always)]
+    pub fn is_real(self) -> bool {
+        self.0 != 0 && Self::of_device(read(self.0, offset!(net_loopback))) == self
+    }
+
+    #[inline(always)]
+    pub fn key(self) -> u32 {
+        read(self.0, offset!(net_key))
+    }
+
+    #[inline(always)]
+    pub fn is_traced(self) -> bool {
+        setting!(fenced) == 0 || FENCE.get_ptr(self.key()).is_some()
+    }
+}
+
+/// Spreads a value over the slots of a table with `1 << bits` of them.
+#[inline(always)]
+pub fn slot(value: u64, bits: u32) -> u32 {
+    (value.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - bits)) as u32
+}
+
+/// A map's value. Other CPUs may write to it at the same time, which the callers tolerate.
+#[inline(always)]
+pub fn value<T>(pointer: Option<*mut T>) -> Option<&'static mut T> {
+    // SAFETY: a lookup's pointer stays valid while the program runs.
+    pointer.map(|pointer| unsafe { &mut *pointer })
+}

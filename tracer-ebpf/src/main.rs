@@ -1,0 +1,38 @@
+//! The kernel programs. They only watch: none changes a packet or a verdict.
+//!
+//! Every packet on the node pays for the programs in `hops` and for the few kprobes that note
+//! where netfilter is, so those do as little as they can before they leave. The rest sit on slow
+//! paths: a new connection, a drop, a reject.
+
+#![no_std]
+#![no_main]
+#![feature(asm_experimental_arch)]
+
+#[path = "../../tracer/src/capture/abi.rs"]
+#[allow(dead_code, reason = "user space uses the rest")]
+mod abi;
+mod buffer;
+mod conntrack;
+mod drops;
+mod event;
+mod follow;
+mod headers;
+mod hops;
+mod ipvs;
+mod kernel;
+mod loss;
+mod netfilter;
+mod sample;
+mod select;
+mod sockets;
+mod steering;
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// Never linked in: the verifier would refuse a program that could get here.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

@@ -1,0 +1,210 @@
+//! Which rule acted on a packet, without any change to the ruleset.
+//!
+//! Every packet runs the first three kprobes, so they only note pointers. The rule is worked out
+//! from those when the packet is dropped, while the same RCU section still protects them.
+
+use aya_ebpf::macros::{kprobe, map};
+use aya_ebpf::maps::PerCpuArray;
+use aya_ebpf::programs::ProbeContext;
+use aya_log_ebpf::debug;
+
+use crate::abi::{ABSENT, RawRule, backend, kind};
+use crate::event::{Owner, Scratch};
+use crate::follow;
+use crate::kernel::{Net, argument, module_offset, offset, read, read_into, read_string, value};
+
+const MOST_EXPRESSIONS: usize = 16;
+const MOST_RULE_WORDS: u64 = 128;
+const NF_DROP: u32 = 0;
+const NF_ACCEPT: u32 = 1;
+
+/// Where in the ruleset this CPU last was.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Position {
+    /// The packet and its `nf_hook_state`, as an `nft_pktinfo` begins.
+    packet: [u64; 2],
+    /// The base chain, or the iptables-legacy table.
+    entry: u64,
+    expression: u64,
+    backend: u8,
+    is_immediate: u8,
+}
+
+#[map]
+static POSITION: PerCpuArray<Position> = PerCpuArray::with_max_entries(1, 0);
+
+#[kprobe]
+fn svctrace_chain(context: ProbeContext) -> u32 {
+    if let Some(position) = value(POSITION.get_ptr_mut(0)) {
+        position.entry = argument(&context, 1);
+        position.expression = 0;
+        position.backend = backend::NFTABLES;
+        read_into(&mut position.packet, argument(&context, 0), 0);
+    }
+    0
+}
+
+#[kprobe]
+fn svctrace_verdict(context: ProbeContext) -> u32 {
+    note_expression(&context, true)
+}
+
+#[kprobe]
+fn svctrace_lookup(context: ProbeContext) -> u32 {
+    note_expression(&context, false)
+}
+
+#[inline(always)]
+fn note_expression(context: &ProbeContext, is_immediate: bool) -> u32 {
+    if let Some(position) = value(POSITION.get_ptr_mut(0)) {
+        position.expression = argument(context, 0);
+        position.is_immediate = is_immediate.into();
+    }
+    0
+}
+
+#[kprobe]
+fn svctrace_legacy(context: ProbeContext) -> u32 {
+    if let Some(position) = value(POSITION.get_ptr_mut(0)) {
+        position.packet = [argument(&context, 1), argument(&context, 2)];
+        position.entry = argument(&context, 0);
+        position.expression = 0;
+        position.backend = backend::LEGACY;
+    }
+    0
+}
+
+#[kprobe]
+fn svctrace_nat(context: ProbeContext) -> u32 {
+    on_rule(&context, kind::NAT_RULE)
+}
+
+#[kprobe]
+fn svctrace_reject(context: ProbeContext) -> u32 {
+    on_rule(&context, kind::REJECT_RULE)
+}
+
+#[kprobe]
+fn svctrace_notrack(context: ProbeContext) -> u32 {
+    on_rule(&context, kind::NOTRACK_RULE)
+}
+
+/// An iptables target under nf_tables.
+#[kprobe]
+fn svctrace_target(context: ProbeContext) -> u32 {
+    let operations = read(argument(&context, 0), 0);
+    let name: [u8; 4] =
+        read(read(operations, module_offset!(expr_ops_data)), module_offset!(target_name));
+    let kind = match &name {
+        b"DNAT" => kind::NAT_RULE,
+        b"REJE" => kind::REJECT_RULE,
+        b"NOTR" | [b'C', b'T', 0, _] => kind::NOTRACK_RULE,
+        _ => return 0,
+    };
+    on_rule(&context, kind)
+}
+
+#[inline(always)]
+fn on_rule(context: &ProbeContext, kind: u32) -> u32 {
+    let skb = read(argument(context, 2), 0);
+    // Unlike the others, a NOTRACK rule meets every packet of a flow.
+    if kind == kind::NOTRACK_RULE && !follow::is_noted(skb) {
+        return 0;
+    }
+    let Some(position) = POSITION.get(0).filter(|position| position.packet[0] == skb) else {
+        return 0;
+    };
+    let Some(scratch) = Scratch::about(Owner::Kprobe, kind, skb, 0) else { return 0 };
+    scratch.clear_detail();
+    position.describe(&mut scratch.detail.rule);
+    scratch.detail.rule.handle = rule_handle(argument(context, 0));
+    if scratch.detail.rule.handle == 0 {
+        debug!(context, "no rule header was found before an expression");
+    }
+    if kind == kind::REJECT_RULE {
+        scratch.send_evidence(true);
+    } else {
+        scratch.send_remark(true);
+    }
+    0
+}
+
+/// The position, if it is this packet's. It is forgotten, since the address will be reused.
+#[inline(always)]
+pub fn take_position(skb: u64) -> Option<&'static Position> {
+    let position = value(POSITION.get_ptr_mut(0)).filter(|position| position.packet[0] == skb)?;
+    position.packet[0] = 0;
+    Some(position)
+}
+
+impl Position {
+    #[inline(never)]
+    pub fn describe_drop(&self, rule: &mut RawRule, net: Net) {
+        if module_offset!(hook_net) == ABSENT
+            || read::<u64>(self.packet[1], module_offset!(hook_net)) != net.0
+        {
+            return;
+        }
+        if self.expression != 0 {
+            let data = self.expression + u64::from(module_offset!(expr_data));
+            if self.is_immediate != 0 && read::<u8>(data, module_offset!(immediate_register)) == 0 {
+                match read(data, 0) {
+                    NF_ACCEPT => return,
+                    NF_DROP => rule.dropped = 1,
+                    _ => {}
+                }
+            }
+            rule.handle = rule_handle(self.expression);
+        }
+        self.describe(rule);
+    }
+
+    #[inline(never)]
+    fn describe(&self, rule: &mut RawRule) {
+        let state = self.packet[1];
+        rule.backend = self.backend;
+        read_into(&mut rule.hook, state, module_offset!(hook_number));
+        read_into(&mut rule.input, read(state, module_offset!(hook_in)), offset!(dev_name));
+        read_into(&mut rule.output, read(state, module_offset!(hook_out)), offset!(dev_name));
+        if self.backend == backend::LEGACY {
+            read_string(&mut rule.table, self.entry + u64::from(module_offset!(legacy_name)));
+            read_into(&mut rule.family, self.entry, module_offset!(legacy_family));
+            return;
+        }
+        let table = read(self.entry, module_offset!(chain_table));
+        read_string(&mut rule.chain, read(self.entry, module_offset!(chain_name)));
+        read_string(&mut rule.table, read(table, module_offset!(table_name)));
+        let family = module_offset!(table_family_bit);
+        rule.family = (read::<u16>(table, family / 8) >> (family % 8)) as u8 & 0x3f;
+    }
+}
+
+/// Rules lie end to end, each a header word and then its expressions. An expression starts with a
+/// pointer and a header does not, which gives the rule's end. Its header is then the earlier word
+/// whose length field reaches exactly that far. Returns 0 if there is none.
+#[inline(never)]
+fn rule_handle(expression: u64) -> u64 {
+    if module_offset!(rule_handle_bit) == ABSENT {
+        return 0;
+    }
+    let mut end = expression;
+    for _ in 0..MOST_EXPRESSIONS {
+        let word: u64 = read(end, 0);
+        if word >> 48 != 0xffff || word & 1 != 0 {
+            break;
+        }
+        end += u64::from(read::<u32>(word, module_offset!(expr_ops_size)));
+    }
+    for back in 1..=MOST_RULE_WORDS {
+        let header = expression - 8 * back;
+        let word: u64 = read(header, 0);
+        let length = word >> module_offset!(rule_length_bit) & 0xfff;
+        let handle = word >> module_offset!(rule_handle_bit) & ((1 << 42) - 1);
+        // Handles count up from 1, so the upper bits are clear, unlike a pointer's.
+        if (header + 8 + length) ^ end | handle >> 32 | word & 1 == 0 && handle != 0 {
+            return handle;
+        }
+    }
+    0
+}

@@ -1,0 +1,204 @@
+//! Which packets of a flow are worth recording: its opening, its end and its troubles.
+//!
+//! Each device keeps its own view of a conversation, so a packet's next hop is never mistaken for
+//! a retransmission. User space relies on one rule: when a packet is recorded as an exchange, the
+//! acknowledgement or datagram that answers it is recorded too. Losing a slot to another
+//! conversation only makes this one look new, and so records more.
+
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
+
+use crate::follow::Interest;
+use crate::headers::{ACK, Class, DNS_PORT, FIN, Headers, RST, SYN, endpoint};
+use crate::kernel::{jiffies, setting, slot, value};
+
+const CONVERSATION_BITS: u32 = 18;
+/// Retransmissions or drops recorded for one direction in a second.
+const TROUBLES_PER_SECOND: u8 = 8;
+const OPENING_DATAGRAMS: u8 = 3;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+struct Direction {
+    /// When TCP data last passed, or when a datagram was last sampled.
+    last: u32,
+    next_sequence: u32,
+    awaited_ack: u32,
+    awaits_ack: u8,
+    /// Packets to record because they may answer a recorded one.
+    answers_due: u8,
+    /// Troubles, or datagrams, recorded lately.
+    recorded: u8,
+    seen: u8,
+}
+
+#[repr(C)]
+pub struct Conversation {
+    tag: u32,
+    troubles_since: u32,
+    directions: [Direction; 2],
+}
+
+#[map]
+static CONVERSATIONS: Array<Conversation> = Array::with_max_entries(1 << CONVERSATION_BITS, 0);
+
+/// Also says whether the packet goes in the conversation's first direction.
+#[inline(always)]
+fn conversation(headers: &Headers, viewpoint: u64) -> Option<(&'static mut Conversation, bool)> {
+    let (src_port, dst_port) = headers.ports();
+    let (src, dst) = (endpoint(&headers.src, src_port), endpoint(&headers.dst, dst_port));
+    let (low, high) = if src < dst { (src, dst) } else { (dst, src) };
+    let key = (low.wrapping_mul(0xff51_afd7_ed55_8ccd) ^ high)
+        .wrapping_mul(0xc4ce_b9fe_1a85_ec53)
+        .wrapping_add(viewpoint + u64::from(headers.protocol));
+    let conversation = value(CONVERSATIONS.get_ptr_mut(slot(key, CONVERSATION_BITS)))?;
+    let tag = (key ^ key >> 32) as u32;
+    if conversation.tag != tag {
+        *conversation = Conversation { tag, troubles_since: 0, directions: Default::default() };
+    }
+    Some((conversation, src < dst))
+}
+
+/// The interest that this device takes in the packet, given what an earlier hop made of it.
+#[inline(always)]
+pub fn at_hop(headers: &Headers, viewpoint: u64, earlier: Interest) -> Interest {
+    match headers.class {
+        Class::Tcp | Class::Udp => {}
+        Class::EchoRequest => return Interest::Opening,
+        _ => return Interest::Packet,
+    }
+    let Some((conversation, forward)) = conversation(headers, viewpoint) else {
+        return Interest::None;
+    };
+    let now = jiffies();
+    if headers.class == Class::Tcp {
+        conversation.age_troubles(now);
+    }
+    let [first, second] = &mut conversation.directions;
+    let (ours, theirs) = if forward { (first, second) } else { (second, first) };
+    let interest = if headers.class == Class::Tcp {
+        segment(headers, ours, theirs, now, earlier)
+    } else {
+        datagram(headers, ours, theirs, now, earlier)
+    };
+    ours.seen = 1;
+    interest
+}
+
+#[inline(always)]
+fn datagram(
+    headers: &Headers,
+    ours: &mut Direction,
+    theirs: &mut Direction,
+    now: u32,
+    earlier: Interest,
+) -> Interest {
+    let (src_port, dst_port) = headers.ports();
+    let own = if dst_port == DNS_PORT || (ours.seen | theirs.seen == 0 && src_port != DNS_PORT) {
+        Interest::Opening
+    } else if ours.answers_due > 0 || src_port == DNS_PORT {
+        ours.answers_due = ours.answers_due.saturating_sub(1);
+        Interest::Packet
+    } else if ours.recorded < OPENING_DATAGRAMS || is_a_second_old(ours.last, now) {
+        Interest::Exchange
+    } else {
+        Interest::None
+    };
+    if own != Interest::None {
+        ours.recorded = ours.recorded.saturating_add(1);
+        ours.last = now;
+    }
+    let interest = if earlier == Interest::None { own } else { earlier };
+    if interest as u8 >= Interest::Exchange as u8 {
+        theirs.answers_due = theirs.answers_due.saturating_add(1);
+    }
+    interest
+}
+
+#[inline(always)]
+fn segment(
+    headers: &Headers,
+    ours: &mut Direction,
+    theirs: &mut Direction,
+    now: u32,
+    earlier: Interest,
+) -> Interest {
+    let flags = headers.tcp_flags();
+    let (sequence, ack) = (u32::from_be(headers.transport[1]), u32::from_be(headers.transport[2]));
+    let data = headers.end.saturating_sub(headers.payload_start());
+    let end = sequence.wrapping_add(data + u32::from(flags & (SYN | FIN) != 0));
+    let is_first = ours.seen == 0 || flags & SYN != 0;
+    let mut own = Interest::None;
+    if ours.awaits_ack != 0 && !is_before(ack, ours.awaited_ack) {
+        ours.awaits_ack = 0;
+        own = Interest::Packet;
+    }
+    if flags & (SYN | ACK) == SYN {
+        own = Interest::Opening;
+    } else if is_first || flags & (FIN | RST) != 0 || headers.is_dns() {
+        own = Interest::Exchange;
+    } else if data > 0 {
+        let is_repeat = is_before(sequence, ours.next_sequence);
+        if is_repeat && ours.recorded < TROUBLES_PER_SECOND {
+            ours.recorded += 1;
+            own = Interest::Exchange;
+        } else if ours.answers_due != 0 {
+            own = Interest::Packet;
+        } else if is_a_second_old(ours.last, now) {
+            own = Interest::Exchange;
+        }
+    }
+    if is_first {
+        ours.last = now.wrapping_sub(2 * setting!(jiffies_per_second));
+    }
+    if is_first || is_before(ours.next_sequence, end) {
+        ours.next_sequence = end;
+    }
+    let interest = if earlier == Interest::None { own } else { earlier };
+    if data > 0 {
+        ours.last = now;
+        ours.answers_due = 0;
+        // A client's recorded data always awaits an answer. The client has the higher port.
+        let (src_port, dst_port) = headers.ports();
+        let is_request = interest != Interest::None && src_port > dst_port;
+        theirs.answers_due |= u8::from(interest == Interest::Exchange || is_request);
+    }
+    if interest != Interest::None && end != sequence {
+        if theirs.awaits_ack == 0 || is_before(theirs.awaited_ack, end) {
+            theirs.awaited_ack = end;
+        }
+        theirs.awaits_ack = 1;
+    }
+    interest
+}
+
+impl Conversation {
+    #[inline(always)]
+    fn age_troubles(&mut self, now: u32) {
+        if is_a_second_old(self.troubles_since, now) {
+            self.troubles_since = now;
+            self.directions[0].recorded = 0;
+            self.directions[1].recorded = 0;
+        }
+    }
+}
+
+/// Keeps a flood of drops in one flow from crowding out the others.
+#[inline(always)]
+pub fn may_record_drop(headers: &Headers) -> bool {
+    let Some((conversation, _)) = conversation(headers, 0) else { return false };
+    conversation.age_troubles(jiffies());
+    let recorded = &mut conversation.directions[0].recorded;
+    *recorded = recorded.saturating_add(1);
+    *recorded <= TROUBLES_PER_SECOND
+}
+
+#[inline(always)]
+fn is_before(sequence: u32, other: u32) -> bool {
+    (sequence.wrapping_sub(other) as i32) < 0
+}
+
+#[inline(always)]
+fn is_a_second_old(then: u32, now: u32) -> bool {
+    now.wrapping_sub(then) >= setting!(jiffies_per_second)
+}

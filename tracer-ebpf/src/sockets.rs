@@ -1,0 +1,81 @@
+//! Packets reaching a socket.
+
+use aya_ebpf::macros::{kprobe, map, raw_tracepoint};
+use aya_ebpf::maps::PerCpuArray;
+use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
+
+use crate::abi::{flag, kind};
+use crate::event::{Owner, Scratch};
+use crate::follow;
+use crate::headers::{Class, Linear};
+use crate::kernel::{Net, argument, offset, read, read_into, value};
+
+/// The packet that this CPU is receiving, if it was recorded.
+#[map]
+static ARRIVED: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+
+#[inline(always)]
+pub fn note_arrival(skb: u64) {
+    if let Some(arrived) = value(ARRIVED.get_ptr_mut(0)) {
+        *arrived = skb;
+    }
+}
+
+#[kprobe]
+fn svctrace_udp(context: ProbeContext) -> u32 {
+    let (socket, skb) = (argument(&context, 0), argument(&context, 1));
+    if follow::is_noted(skb)
+        && let Some(scratch) = Scratch::about(Owner::Kprobe, kind::DELIVER, skb, socket)
+    {
+        send_datagram(scratch, socket);
+    }
+    0
+}
+
+#[kprobe]
+fn svctrace_syn(context: ProbeContext) -> u32 {
+    let (socket, skb) = (argument(&context, 2), argument(&context, 3));
+    if follow::is_noted(skb)
+        && let Some(scratch) = Scratch::about(Owner::Kprobe, kind::DELIVER, skb, socket)
+    {
+        read_into(&mut scratch.event.socket_queued, socket, offset!(sock_backlog));
+        read_into(&mut scratch.event.socket_limit, socket, offset!(sock_max_backlog));
+        scratch.send_remark(false);
+    }
+    0
+}
+
+/// Stands in for the UDP kprobe. The tracepoint is told only the socket, so this takes the packet
+/// being received, and checks that it is addressed to that socket.
+#[raw_tracepoint(tracepoint = "sk_data_ready")]
+fn svctrace_wakeup(context: RawTracePointContext) -> i32 {
+    on_wakeup(context.arg(0));
+    0
+}
+
+#[inline(always)]
+fn on_wakeup(socket: u64) -> Option<()> {
+    let skb = value(ARRIVED.get_ptr_mut(0)).map(core::mem::take).filter(|&skb| skb != 0)?;
+    if !Net::of_socket(socket).is_traced() {
+        return None;
+    }
+    let scratch = Scratch::about(Owner::Wakeup, kind::DELIVER, skb, socket)?;
+    let ip_header = scratch.buffer.ip_header();
+    if scratch.headers.parse(Linear(ip_header))
+        && scratch.headers.class == Class::Udp
+        && scratch.headers.ports().1 == read::<u16>(socket, offset!(sock_port))
+    {
+        send_datagram(scratch, socket);
+    }
+    None
+}
+
+#[inline(always)]
+fn send_datagram(scratch: &mut Scratch, socket: u64) {
+    if read::<u16>(socket, offset!(sock_peer_port)) != 0 {
+        scratch.event.flags |= flag::CONNECTED;
+    }
+    read_into(&mut scratch.event.socket_queued, socket, offset!(sock_queued));
+    read_into(&mut scratch.event.socket_limit, socket, offset!(sock_buffer));
+    scratch.send_remark(false);
+}
