@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 /// Characters that a terminal acts on, or that reorder or break the text around them.
-fn is_active(c: char) -> bool {
+pub fn is_active(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

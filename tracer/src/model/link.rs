@@ -25,6 +25,17 @@ impl Namespace {
         self.links.iter().find(|link| link.index == index)
     }
 
+    /// It has more than a pod's one device.
+    pub fn is_node(&self) -> bool {
+        self.links.iter().filter(|link| link.up && link.kind != "loopback").count() > 1
+    }
+
+    /// The device through which IP sees a packet that came in on this one: a port's bridge.
+    pub fn ip_link(&self, index: u32) -> Option<&Link> {
+        let link = self.link(index)?;
+        link.master.and_then(|master| self.link(master)).or(Some(link))
+    }
+
     /// The device that has this address.
     pub fn owner_of(&self, address: IpAddr) -> Option<&Link> {
         self.links.iter().find(|link| link.addresses.iter().any(|net| net.addr() == address))
@@ -55,6 +66,22 @@ pub struct Link {
     pub calls_ip6tables: bool,
     pub tunnel: Option<TunnelConfig>,
     pub has_xdp: bool,
+}
+
+impl Link {
+    pub fn is_virtual_pair(&self) -> bool {
+        matches!(&*self.kind, "veth" | "netkit" | "ipvlan" | "macvlan")
+    }
+
+    /// The node's end of a pod's veth. One with a subnet of its own is an uplink instead, as on a
+    /// node that is itself a container.
+    pub fn leads_to_pod(&self) -> bool {
+        let is_subnet = |net: &IpNet| match net {
+            IpNet::V4(net) => net.prefix_len() < 32,
+            IpNet::V6(net) => net.prefix_len() < 128 && !net.addr().is_unicast_link_local(),
+        };
+        self.is_virtual_pair() && !self.addresses.iter().any(is_subnet)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -5,13 +5,16 @@
 
 pub mod cluster;
 pub mod fact;
+pub mod flow;
 pub mod link;
 pub mod observation;
 pub mod packet;
+pub mod report;
 pub mod rule;
 pub mod select;
 pub mod socket;
 pub mod stream;
+pub mod trip;
 pub mod tuple;
 
 pub use fact::{Answer, Fact, Query};

@@ -135,6 +135,20 @@ pub struct Drop {
     pub tc: TcSite,
 }
 
+impl Drop {
+    pub fn is(&self, reason: &str) -> bool {
+        self.reason.as_deref() == Some(reason)
+    }
+
+    pub fn is_netfilter(&self) -> bool {
+        self.is("NETFILTER_DROP") || (self.reason.is_none() && self.function == "nf_hook_slow")
+    }
+
+    pub fn is_no_socket(&self) -> bool {
+        self.is("NO_SOCKET")
+    }
+}
+
 /// The routing decision that a packet carried.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct NextHop {
@@ -147,6 +161,8 @@ pub struct NextHop {
 #[serde(default)]
 pub struct TcSite {
     pub egress: bool,
+    /// Markers stood between the hook's TCX programs, so the next field is known.
+    pub marked: bool,
     /// The id of the last of other people's TCX programs that let the packet go on.
     pub passed_program: Option<u32>,
     /// The priority of the last clsact filter that the packet entered.

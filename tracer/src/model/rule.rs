@@ -63,6 +63,9 @@ pub struct RuleQuery {
     /// The hooks on which it may have happened.
     pub hooks: Vec<Hook>,
     pub protocol: Protocol,
+    /// Stands in for `protocol` where that cannot say it, as for IPIP.
+    #[serde(default)]
+    pub protocol_number: Option<u8>,
     pub tuple: Tuple,
     pub tcp_flags: Option<u8>,
     pub icmp_type: Option<u8>,

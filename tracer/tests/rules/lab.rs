@@ -155,6 +155,7 @@ pub fn udp(from: &str, to: &str, hook: Hook) -> RuleQuery {
         netns: 1,
         action: Action::Drop,
         translated_to: None,
+        protocol_number: None,
         site: None,
         hooks: vec![hook],
         protocol: Protocol::Udp,

@@ -98,7 +98,7 @@ impl<'a> Packet<'a> {
             }
             Field::Port(End::Destination) => Bits::of(at.port),
             Field::Protocol | Field::NextHeader { .. } => {
-                Bits::of(Some(query.protocol.number(is_v6)))
+                Bits::of(query.protocol_number.or(Some(query.protocol.number(is_v6))))
             }
             Field::Family => Bits::of(Some(if is_v6 { Family::Ip6 } else { Family::Ip } as u8)),
             Field::EtherType => Bits::of(Some(if is_v6 { 0x86dd } else { 0x0800u16 })),

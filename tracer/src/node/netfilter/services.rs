@@ -92,6 +92,7 @@ impl Services<'_> {
             netns: 0,
             action: Action::Dnat,
             translated_to: None,
+            protocol_number: None,
             site: None,
             hooks: vec![Hook::Prerouting, Hook::Output],
             protocol,

@@ -1,0 +1,284 @@
+//! Looks at one flow: judges it, has it diagnosed, and reports it when the time has come.
+
+use std::hash::BuildHasher;
+use std::time::Duration;
+
+use super::{Analysis, Update};
+use crate::diagnose::{self, Brief, Case, Facts, Names, Timeline, Wanted, question_hash};
+use crate::flow::judge::{self, Clock, Outcome};
+use crate::model::flow::{Flow, FlowId};
+use crate::model::packet::rcode_name;
+use crate::model::report::{DnsExchange, Report, Verdict};
+use crate::model::trip::{Role, Trip};
+use crate::model::{Entry, Protocol, Record, Timestamp};
+
+/// How long a flow waits for one round of facts, and for how many rounds.
+const FACT_PATIENCE: Duration = Duration::from_secs(3);
+const MOST_ROUNDS: u8 = 24;
+/// A failed flow's retries go on for long, with gaps that double.
+const LINGER_FAILED: Duration = Duration::from_secs(70);
+const LINGER_TCP: Duration = Duration::from_secs(2);
+const LINGER: Duration = Duration::from_millis(300);
+/// Resolvers give up on a question within this long.
+const LAST_RETRY: Duration = Duration::from_secs(30);
+const EVENTS_LOST: &str = "some of its events were lost";
+
+impl Analysis {
+    pub(super) fn note_in_history(&mut self, id: FlowId) {
+        let Some(state) = self.states.get_mut(&id) else { return };
+        // A recording leaves out what the selectors do, and must give the same findings.
+        let is_recorded = state.selected || self.options.selection.is_default();
+        if state.noted == Some(true) || state.linger.is_some() || !is_recorded {
+            return;
+        }
+        let brief = self.tracker.flow(id).and_then(Brief::of);
+        if let Some(brief) = brief.filter(|brief| state.noted != Some(brief.was_answered)) {
+            state.noted = Some(brief.was_answered);
+            self.history.note(brief);
+        }
+    }
+
+    pub(super) fn review(&mut self, id: FlowId, now: Timestamp) {
+        let Some(outcome) = self.outcome(id, now, false) else { return self.forget(id) };
+        let Some(state) = self.states.get_mut(&id) else { return };
+        (state.is_waiting, state.is_troubled) = (outcome.is_waiting, outcome.verdict.is_troubled());
+        let is_early = outcome.is_evident && !state.was_shown;
+        let lacks_finding = outcome.verdict == Verdict::Degraded && state.finding.is_none();
+        if !self.is_reported(id, &outcome) {
+            return match outcome.until {
+                Some(until) => self.put_off(id, until),
+                None => self.close(id, now, Update::Unselected(id)),
+            };
+        }
+        if let Some(until) = outcome.until.filter(|_| !is_early && !lacks_finding) {
+            return self.put_off(id, until);
+        }
+        let Some(report) = self.report_or_ask(id, &outcome, now) else {
+            return self.put_off(id, now + Duration::from_nanos(1));
+        };
+        let Some(until) = outcome.until else {
+            let update = self.unless_repeat(id, report, now);
+            return self.close(id, now, update);
+        };
+        let began = self.troubled_trip(id, &outcome).map(Trip::began);
+        if let Some(state) = self.states.get_mut(&id) {
+            state.was_shown |= is_early;
+            if is_early {
+                self.updates.push(Update::Early(report));
+            } else {
+                state.finding = began.zip(report.findings.into_iter().next().map(Box::new));
+            }
+        }
+        self.put_off(id, until);
+    }
+
+    /// Concludes the flow with what is known. `note` says why, if its verdict is then unknown.
+    pub(super) fn end_flow(&mut self, id: FlowId, now: Timestamp, note: Option<&'static str>) {
+        self.note_in_history(id);
+        if let Some(mut outcome) = self.outcome(id, now, true) {
+            outcome.note =
+                outcome.note.map(|own| note.filter(|_| outcome.is_waiting).unwrap_or(own));
+            let report =
+                self.is_reported(id, &outcome).then(|| self.report(id, &outcome, true).0).flatten();
+            let update =
+                report.map_or(Update::Unselected(id), |report| self.unless_repeat(id, report, now));
+            self.updates.push(update);
+        }
+        self.forget(id);
+    }
+
+    pub(super) fn ask_for_ending(&mut self, id: FlowId, now: Timestamp) {
+        self.note_in_history(id);
+        if let Some(outcome) = self.outcome(id, now, true).filter(|it| self.is_reported(id, it)) {
+            self.report(id, &outcome, false)
+                .1
+                .needed
+                .into_iter()
+                .for_each(|query| self.queries.ask(query));
+        }
+    }
+
+    /// `None` for a flow that has been reported already.
+    fn outcome(&self, id: FlowId, now: Timestamp, is_ending: bool) -> Option<Outcome> {
+        self.states.get(&id).filter(|state| state.linger.is_none())?;
+        let flow = self.tracker.flow(id)?;
+        let mut outcome =
+            judge::judge(flow, Clock { now, timeout: self.options.timeout, is_ending });
+        if self.losses.touch(flow) {
+            (outcome.verdict, outcome.note) = (Verdict::Unknown, Some(EVENTS_LOST));
+            (outcome.trouble, outcome.is_evident) = (None, false);
+        }
+        Some(outcome)
+    }
+
+    fn is_reported(&self, id: FlowId, outcome: &Outcome) -> bool {
+        self.states.get(&id).is_some_and(|state| state.selected || state.was_shown)
+            || (self.options.selection.is_default() && outcome.verdict.is_troubled())
+    }
+
+    fn troubled_trip(&self, id: FlowId, outcome: &Outcome) -> Option<&Trip> {
+        self.tracker.flow(id)?.trips.get(outcome.trouble?.trip)
+    }
+
+    fn report_or_ask(
+        &mut self,
+        id: FlowId,
+        outcome: &Outcome,
+        now: Timestamp,
+    ) -> Option<Box<Report>> {
+        let (report, Wanted { needed, aging }) = self.report(id, outcome, false);
+        let which = foldhash::quality::FixedState::default().hash_one(&needed);
+        needed.into_iter().chain(aging).for_each(|query| self.queries.ask(query));
+        let state = self.states.get_mut(&id)?;
+        let (since, _, rounds) = match state.asked.take() {
+            _ if report.is_some() => return report,
+            Some(asked) if asked.1 == which => asked,
+            earlier => (now, which, earlier.map_or(0, |(.., rounds)| rounds) + 1),
+        };
+        if now - since < FACT_PATIENCE && rounds < MOST_ROUNDS {
+            (state.asked, state.is_waiting) = (Some((since, which, rounds)), true);
+            return None;
+        }
+        self.report(id, outcome, true).0
+    }
+
+    /// No report while facts are missing, unless `is_last_chance`.
+    fn report(
+        &self,
+        id: FlowId,
+        outcome: &Outcome,
+        is_last_chance: bool,
+    ) -> (Option<Box<Report>>, Wanted) {
+        let Some(flow) = self.tracker.flow(id) else { return (None, Wanted::default()) };
+        let trip = self.troubled_trip(id, outcome);
+        let facts = Facts::new(&self.facts, trip.map_or(flow.began(), Trip::began));
+        let names = Names::of(flow, &facts, trip.is_some());
+        let finding = trip.zip(outcome.trouble).and_then(|(trip, trouble)| {
+            let earlier = self.states.get(&id).and_then(|state| state.finding.as_ref());
+            if let Some((_, finding)) = earlier.filter(|(began, _)| *began == trip.began()) {
+                return Some((**finding).clone());
+            }
+            let (history, nodes, selector) = (&self.history, &self.nodes, &self.selector);
+            let (symptom, timeout) = (trouble.symptom, self.options.timeout);
+            let case =
+                Case { flow, trip, symptom, facts: &facts, history, nodes, selector, timeout };
+            diagnose::diagnose(&case, is_last_chance)
+        });
+        if facts.is_missing_some() && !is_last_chance {
+            return (None, facts.into_wanted());
+        }
+        let timeline = Timeline {
+            flow,
+            trouble: outcome.trouble,
+            names: &names,
+            store: &self.facts,
+            nodes: &self.nodes,
+        };
+        let was_delivered = outcome.note == Some(judge::ONE_WAY) && self.has_reached_its_host(flow);
+        let asked = flow.asked();
+        let report = Report {
+            id,
+            time: flow.began(),
+            protocol: flow.protocol,
+            client: asked.src,
+            target: asked.dst,
+            backend: flow.backend(),
+            client_name: names.client.map(Into::into),
+            service: names.service.and_then(|port| port.name.clone()),
+            backend_name: names.backend.map(Into::into),
+            dns: dns_exchange(flow),
+            latency: outcome.latency,
+            retries: retries(flow),
+            verdict: if was_delivered { Verdict::Ok } else { outcome.verdict },
+            note: outcome.note.filter(|_| !was_delivered),
+            timeline: if self.options.timelines || trip.is_some() {
+                timeline.steps()
+            } else {
+                Vec::new()
+            },
+            findings: finding.into_iter().collect(),
+            culprit: trip.map(Trip::last).map(|at| Entry {
+                node: at.node,
+                time: at.time,
+                record: Record::Observation(at.seen.clone()),
+            }),
+        };
+        (Some(Box::new(report)), facts.into_wanted())
+    }
+
+    /// Where no probe sees sockets, a datagram that came to its address and was not dropped.
+    fn has_reached_its_host(&self, flow: &Flow) -> bool {
+        flow.trips_of(Role::Request).map(Trip::last).all(|last| {
+            let sees_drops =
+                self.nodes.get(&last.node).is_some_and(|node| node.start.coverage.has("kfree_skb"));
+            let owner = self
+                .facts
+                .namespace(last.place())
+                .and_then(|found| found.owner_of(last.tuple().dst.ip()));
+            sees_drops && last.is_receive() && owner.is_some()
+        })
+    }
+
+    /// A retry that comes after its question has been reported as failed, and fails the same way,
+    /// is not news.
+    fn unless_repeat(&mut self, id: FlowId, report: Box<Report>, now: Timestamp) -> Update {
+        let key = self.tracker.flow(id).and_then(|flow| {
+            let asked = (
+                report.client.ip(),
+                report.target,
+                flow.origin().packet.dns()?.id,
+                question_hash(flow)?,
+            );
+            Some(foldhash::quality::FixedState::default().hash_one(asked))
+        });
+        let failure = report.findings.first().filter(|_| report.verdict == Verdict::Failed);
+        let Some((key, cause)) = key.zip(failure.map(|finding| finding.cause)) else {
+            return Update::Final(report);
+        };
+        let is_repeat = |&(earlier, began): &(&str, Timestamp)| {
+            earlier == cause && (self.options.timeout..LAST_RETRY).contains(&(report.time - began))
+        };
+        if self.given_up.get(&key).is_some_and(is_repeat) {
+            return Update::Unselected(id);
+        }
+        if now - report.time >= self.options.timeout && self.given_up.len() < super::MOST_FLOWS {
+            self.given_up.insert(key, (cause, report.time));
+        }
+        Update::Final(report)
+    }
+
+    fn close(&mut self, id: FlowId, now: Timestamp, update: Update) {
+        let is_tcp = self.tracker.flow(id).is_some_and(|flow| flow.protocol == Protocol::Tcp);
+        let Some(state) = self.states.get_mut(&id) else { return };
+        let linger = match &update {
+            Update::Final(report) if report.verdict == Verdict::Failed => LINGER_FAILED,
+            _ if is_tcp => LINGER_TCP,
+            _ => LINGER,
+        };
+        (state.linger, state.is_waiting, state.is_troubled) =
+            (Some(linger), false, linger == LINGER_FAILED);
+        self.updates.push(update);
+        self.tracker.close(id);
+        self.put_off(id, now + linger);
+    }
+
+    fn forget(&mut self, id: FlowId) {
+        self.states.remove(&id);
+        self.tracker.remove(id);
+    }
+}
+
+fn dns_exchange(flow: &Flow) -> Option<DnsExchange> {
+    let question = flow.question.as_ref()?;
+    Some(DnsExchange {
+        name: question.name.clone(),
+        record_type: question.type_name(),
+        rcode: flow.answer.map(|(header, _)| rcode_name(header.rcode)),
+        truncated: flow.answer.is_some_and(|(header, _)| header.truncated),
+    })
+}
+
+fn retries(flow: &Flow) -> u32 {
+    let is_opening = |trip: &&Trip| trip.tcp().map_or(flow.is_dns, |tcp| tcp.is_opening());
+    flow.trips_of(Role::Request).filter(is_opening).count().saturating_sub(1) as u32
+}

@@ -1,0 +1,272 @@
+//! Turns the stream into reports. The same stream always gives the same reports, live or replayed.
+//!
+//! Each flow has a time at which it is next looked at, on the clock of the node nearest its
+//! client. A flow whose report needs facts asks for them and is looked at again at the next tick.
+
+mod conclude;
+mod loss;
+mod queries;
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use crate::diagnose::{FactStore, History, NodeRecord, Nodes};
+use crate::flow::judge::SETTLE;
+use crate::flow::{Selector, Tracker};
+use crate::model::flow::FlowId;
+use crate::model::report::{Finding, Report};
+use crate::model::select::Selection;
+use crate::model::trip::{Role, Sighting};
+use crate::model::{Entry, NodeId, Observation, Packet, Query, Record, Timestamp};
+
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Past either of these, the oldest flows are concluded early, healthy ones first.
+const MOST_FLOWS: usize = 12_000;
+const MOST_SIGHTINGS: usize = 60_000;
+/// Beyond the timeout, a flow is diagnosed within this long of its trouble.
+const FACT_LIFETIME: Duration = Duration::from_secs(90);
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub selection: Selection,
+    pub timeout: Duration,
+    /// Give healthy flows a timeline too.
+    pub timelines: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { selection: Selection::default(), timeout: DEFAULT_TIMEOUT, timelines: true }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Update {
+    /// The flow has failed so far; a retry may still get through.
+    Early(Box<Report>),
+    Final(Box<Report>),
+    /// The flow is over, and is not one to report.
+    Unselected(FlowId),
+}
+
+/// An observation's part in a flow.
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
+    pub flow: FlowId,
+    pub role: Role,
+    /// The selectors match the flow so far.
+    pub selected: bool,
+}
+
+#[derive(Default)]
+struct FlowState {
+    node: NodeId,
+    due: Timestamp,
+    selected: bool,
+    is_waiting: bool,
+    is_troubled: bool,
+    was_shown: bool,
+    /// Whether the history knows the flow, and whether as an answered one.
+    noted: Option<bool>,
+    /// For a reported flow, how long it is kept after its last packet.
+    linger: Option<Duration>,
+    /// Since when it has been waiting for which facts, and for how many rounds of them.
+    asked: Option<(Timestamp, u64, u8)>,
+    /// A long flow's finding, made while the facts were fresh, and its packet's time.
+    finding: Option<(Timestamp, Box<Finding>)>,
+}
+
+pub struct Analysis {
+    options: Options,
+    selector: Selector,
+    tracker: Tracker,
+    states: HashMap<FlowId, FlowState>,
+    due: HashMap<NodeId, BinaryHeap<Reverse<(Timestamp, FlowId)>>>,
+    nodes: Nodes,
+    facts: FactStore,
+    facts_pruned_at: Timestamp,
+    history: History,
+    losses: loss::Losses,
+    queries: queries::Queries,
+    /// DNS questions that failed lately, whose further retries are not new flows.
+    given_up: HashMap<u64, (&'static str, Timestamp)>,
+    updates: Vec<Update>,
+}
+
+impl Analysis {
+    pub fn new(options: Options) -> Self {
+        Self {
+            selector: Selector::new(options.selection.clone()),
+            options,
+            tracker: Tracker::default(),
+            states: HashMap::default(),
+            due: HashMap::default(),
+            nodes: Nodes::new(),
+            facts: FactStore::default(),
+            facts_pruned_at: Timestamp::default(),
+            history: History::default(),
+            losses: loss::Losses::default(),
+            queries: queries::Queries::default(),
+            given_up: HashMap::default(),
+            updates: Vec::new(),
+        }
+    }
+
+    pub fn push(&mut self, entry: &Entry) -> Option<Placement> {
+        let Entry { node, time, .. } = *entry;
+        match &entry.record {
+            Record::Observation(seen) => return self.observe(node, time, seen),
+            Record::Start(start) => {
+                self.nodes.insert(
+                    node,
+                    NodeRecord { start: (**start).clone(), began: time, latest: time },
+                );
+            }
+            Record::Fact(fact) => {
+                self.queries.answered(node, &fact.query);
+                self.facts.add(node, time, fact);
+            }
+            Record::Loss(loss) => self.losses.add(time, loss),
+            Record::Tick => self.tick(node, time),
+            Record::End => {
+                self.tick(node, time);
+                for id in self.flows_of(node) {
+                    self.end_flow(id, time, None);
+                }
+                self.due.remove(&node);
+            }
+        }
+        None
+    }
+
+    pub fn take_updates(&mut self) -> Vec<Update> {
+        std::mem::take(&mut self.updates)
+    }
+
+    /// The next question that a flow is waiting on. Its answer belongs in the stream.
+    pub fn next_query(&mut self) -> Option<(NodeId, Query)> {
+        self.queries.next()
+    }
+
+    /// Asks for what the open flows would need if the stream ended at `now`.
+    pub fn prepare_to_end(&mut self, node: NodeId, now: Timestamp) {
+        for id in self.flows_of(node) {
+            self.ask_for_ending(id, now);
+        }
+    }
+
+    /// The time of the node's latest tick.
+    pub fn now(&self, node: NodeId) -> Timestamp {
+        self.nodes.get(&node).map(|record| record.latest).unwrap_or_default()
+    }
+
+    /// Some flow that began by then, and may be reported, is unanswered and has not timed out yet.
+    pub fn is_waiting_for_flows_before(&self, time: Timestamp) -> bool {
+        self.states.iter().any(|(&id, state)| {
+            state.is_waiting
+                && (state.selected || self.options.selection.is_default())
+                && self.tracker.flow(id).is_some_and(|flow| flow.began() <= time)
+        })
+    }
+
+    fn flows_of(&self, node: NodeId) -> Vec<FlowId> {
+        let own = self.states.iter().filter(|(_, state)| state.node == node);
+        let mut ids: Vec<FlowId> = own.map(|(&id, _)| id).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    fn observe(&mut self, node: NodeId, time: Timestamp, seen: &Observation) -> Option<Placement> {
+        let packet = Packet::parse(&seen.bytes, seen.length)?;
+        let placed = self.tracker.place(Sighting { node, time, seen: seen.clone(), packet })?;
+        let state =
+            self.states.entry(placed.flow).or_insert(FlowState { node, ..FlowState::default() });
+        if let Some(linger) = state.linger {
+            state.due = if state.is_troubled { time + linger } else { state.due };
+            return Some(Placement {
+                flow: placed.flow,
+                role: placed.role,
+                selected: state.selected,
+            });
+        }
+        let flow = self.tracker.flow(placed.flow)?;
+        if !state.selected && (placed.has_new_addresses || flow.is_dns) {
+            state.selected = self.selector.selects(flow);
+        }
+        let owner = if self.nodes.len() > 1 { flow.origin().node } else { node };
+        if placed.is_new_flow || state.due > time + SETTLE || state.node != owner {
+            (state.node, state.due) = (owner, time + SETTLE);
+            self.due.entry(owner).or_default().push(Reverse((state.due, placed.flow)));
+        }
+        state.is_waiting |= placed.is_new_flow;
+        let placement =
+            Placement { flow: placed.flow, role: placed.role, selected: state.selected };
+        if self.states.len() > MOST_FLOWS || self.tracker.sightings() > MOST_SIGHTINGS {
+            self.make_room(time);
+        }
+        Some(placement)
+    }
+
+    fn tick(&mut self, node: NodeId, time: Timestamp) {
+        let Some(record) = self.nodes.get_mut(&node) else { return };
+        record.latest = record.latest.max(time);
+        let now = record.latest;
+        let mut ripe = Vec::new();
+        let heap = self.due.entry(node).or_default();
+        while let Some(Reverse((due, id))) = heap.peek().copied().filter(|next| next.0.0 <= now) {
+            heap.pop();
+            match self.states.get(&id).filter(|state| state.node == node) {
+                Some(state) if state.due == due => ripe.push(id),
+                Some(state) if state.linger.is_some() && state.due > now => {
+                    heap.push(Reverse((state.due, id)))
+                }
+                Some(state) if state.linger.is_some() => ripe.push(id),
+                _ => {}
+            }
+        }
+        // A busy connection leaves an entry behind each time that it is put off.
+        if heap.len() > 4 * MOST_FLOWS {
+            let own = self.states.iter().filter(|(_, state)| state.node == node && state.due > now);
+            *heap = own.map(|(&id, state)| Reverse((state.due, id))).collect();
+        }
+        ripe.sort_unstable();
+        ripe.dedup();
+        // All first, so that flows which began together know of each other.
+        ripe.iter().for_each(|&id| self.note_in_history(id));
+        ripe.into_iter().for_each(|id| self.review(id, now));
+        if now - self.facts_pruned_at > FACT_LIFETIME / 4 {
+            self.facts_pruned_at = now;
+            let oldest = Timestamp(
+                now.0.saturating_sub((self.options.timeout + FACT_LIFETIME).as_nanos() as u64),
+            );
+            self.facts.forget_before(oldest);
+            self.given_up.retain(|_, (_, time)| *time >= oldest);
+        }
+    }
+
+    fn put_off(&mut self, id: FlowId, until: Timestamp) {
+        if let Some(state) = self.states.get_mut(&id) {
+            state.due = until;
+            self.due.entry(state.node).or_default().push(Reverse((until, id)));
+        }
+    }
+
+    fn make_room(&mut self, now: Timestamp) {
+        let rank = |(&id, state): (&FlowId, &FlowState)| {
+            (state.linger.is_none(), state.is_troubled, state.is_waiting, id)
+        };
+        let mut ranked: Vec<_> = self.states.iter().map(rank).collect();
+        ranked.sort_unstable();
+        for (.., id) in ranked {
+            if self.states.len() <= MOST_FLOWS / 8 * 7
+                && self.tracker.sightings() <= MOST_SIGHTINGS / 8 * 7
+            {
+                break;
+            }
+            self.end_flow(id, now, Some("too many flows were open to wait for its answer"));
+        }
+    }
+}

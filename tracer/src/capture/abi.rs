@@ -1,0 +1,248 @@
+//! The records that the kernel programs and user space share. `tracer-ebpf` includes this file.
+
+/// Declares structs that both sides read as raw bytes.
+macro_rules! shared {
+    ($($(#[$doc:meta])* pub struct $name:ident { $($fields:tt)* })*) => {$(
+        $(#[$doc])*
+        #[repr(C)]
+        #[derive(Clone, Copy)]
+        #[cfg_attr(not(target_arch = "bpf"), derive(bytemuck::Pod, bytemuck::Zeroable))]
+        pub struct $name { $($fields)* }
+    )*};
+}
+
+/// The most bytes of one packet that an event carries.
+pub const MAX_CAPTURE: u32 = 16000;
+/// More hosts or ports than this are left to user space to select.
+pub const MAX_SELECTORS: usize = 8;
+/// The offset of a field that this kernel lacks.
+pub const ABSENT: u32 = u32::MAX;
+/// The kernel programs copy this much of a `struct sk_buff`.
+pub const SKB_COPY: u32 = 256;
+pub const CONNTRACK_TUPLE: usize = 40;
+pub const STACK_FRAMES: usize = 6;
+pub const SYMBOL_LENGTH: usize = 64;
+/// How many of other people's TCX programs on one hook can be told apart.
+pub const TCX_MARKERS: usize = 4;
+
+/// The first word of every ring record.
+pub mod kind {
+    /// A [`Detail`](super::Detail), with its event right after it.
+    pub const DETAIL: u32 = 0;
+    pub const RECEIVE: u32 = 1;
+    pub const TRANSMIT: u32 = 2;
+    pub const DELIVER: u32 = 3;
+    pub const DROP: u32 = 4;
+    pub const TRACK: u32 = 5;
+    pub const CLASH: u32 = 6;
+    pub const FLOOD: u32 = 7;
+    pub const REDIRECT: u32 = 8;
+    pub const NAT_RULE: u32 = 9;
+    pub const REJECT_RULE: u32 = 10;
+    pub const NOTRACK_RULE: u32 = 11;
+    pub const IPVS_SCHEDULE: u32 = 12;
+    pub const IPVS_NO_SERVER: u32 = 13;
+    pub const IPVS_FORWARD: u32 = 14;
+}
+
+/// Bits of [`RawEvent::flags`].
+pub mod flag {
+    pub const ETHERNET: u16 = 1;
+    pub const VLAN: u16 = 1 << 1;
+    pub const BRIDGE_NETFILTER: u16 = 1 << 2;
+    pub const REDIRECTED: u16 = 1 << 3;
+    /// The `sk_buff` could be read, so the checksum state and mark are valid.
+    pub const BUFFER: u16 = 1 << 4;
+    pub const NO_ENTRY: u16 = 1 << 5;
+    pub const UNTRACKED: u16 = 1 << 6;
+    pub const ENTRY: u16 = 1 << 7;
+    pub const CONNECTED: u16 = 1 << 8;
+}
+
+/// Values of [`RawRule::backend`].
+pub mod backend {
+    pub const NFTABLES: u8 = 1;
+    pub const LEGACY: u8 = 2;
+}
+
+shared! {
+    /// Offsets in bytes and enum values, from the running kernel's BTF. `_bit` is in bits.
+    pub struct Layout {
+        pub skb_dev: u32,
+        pub skb_sk: u32,
+        pub skb_dst: u32,
+        pub skb_nfct: u32,
+        pub skb_len: u32,
+        pub skb_data_len: u32,
+        pub skb_extensions: u32,
+        pub skb_summed_bit: u32,
+        pub skb_redirected_bit: u32,
+        pub skb_at_ingress_bit: u32,
+        pub skb_iif: u32,
+        pub skb_mark: u32,
+        pub skb_protocol: u32,
+        pub skb_network_header: u32,
+        pub skb_mac_header: u32,
+        pub skb_tail: u32,
+        pub skb_end: u32,
+        pub skb_head: u32,
+        pub skb_data: u32,
+        pub shared_gso_size: u32,
+        pub bridge_extension: u32,
+        pub dev_name: u32,
+        pub dev_index: u32,
+        pub dev_net: u32,
+        pub net_inode: u32,
+        /// The field by which the fence knows a namespace: its cookie, or else its inode.
+        pub net_key: u32,
+        pub net_loopback: u32,
+        pub dst_dev: u32,
+        pub sock_net: u32,
+        pub sock_peer_port: u32,
+        pub sock_port: u32,
+        pub sock_queued: u32,
+        pub sock_buffer: u32,
+        pub sock_backlog: u32,
+        pub sock_max_backlog: u32,
+        pub filter_priority: u32,
+    }
+
+    /// The same for the types of modules. It stays writable, as a module may load mid-trace.
+    pub struct ModuleLayout {
+        pub conn_original: u32,
+        pub conn_reply: u32,
+        pub conn_status: u32,
+        pub conn_timeout: u32,
+        pub tuple_src: u32,
+        pub tuple_src_port: u32,
+        pub tuple_dst: u32,
+        pub tuple_dst_port: u32,
+        pub hook_number: u32,
+        pub hook_in: u32,
+        pub hook_out: u32,
+        pub hook_net: u32,
+        pub chain_name: u32,
+        pub chain_table: u32,
+        pub table_name: u32,
+        pub table_family_bit: u32,
+        pub expr_data: u32,
+        pub expr_ops_size: u32,
+        pub expr_ops_data: u32,
+        pub immediate_register: u32,
+        pub rule_length_bit: u32,
+        pub rule_handle_bit: u32,
+        pub target_name: u32,
+        pub legacy_name: u32,
+        pub legacy_family: u32,
+        pub ipvs_server: u32,
+        pub ipvs_server_port: u32,
+    }
+
+    /// An address range, in network byte order.
+    pub struct Range {
+        pub address: [u32; 4],
+        pub mask: [u32; 4],
+        pub ipv6: u32,
+    }
+
+    pub struct Settings {
+        pub arm64: u32,
+        pub fenced: u32,
+        /// Kernel memory may be read. Under lockdown it may not, and only tc runs.
+        pub can_read: u32,
+        /// The namespace that tc events are said to be in when kernel memory cannot be read.
+        pub only_netns: u32,
+        pub can_name_symbols: u32,
+        pub has_drop_reasons: u32,
+        pub jiffies_per_second: u32,
+        pub ring_size: u32,
+        pub snaplen: u32,
+        /// Bits by [`protocol_bit`].
+        pub protocols: u32,
+        pub host_count: u32,
+        pub port_count: u32,
+        pub ports: [u16; MAX_SELECTORS],
+        pub hosts: [Range; MAX_SELECTORS],
+    }
+
+    /// One sighting. The packet's bytes follow it, from the IP header on.
+    pub struct RawEvent {
+        pub kind: u32,
+        pub netns: u32,
+        /// CLOCK_MONOTONIC.
+        pub time: u64,
+        pub buffer: u32,
+        pub device_index: u32,
+        pub device_name: [u8; 16],
+        pub length: u32,
+        pub mark: u32,
+        pub flags: u16,
+        pub vlan: u16,
+        pub segment_size: u16,
+        pub summed: u8,
+        pub conntrack_info: u8,
+        pub macs: [u8; 12],
+        pub conntrack_status: u32,
+        /// Jiffies until the entry expires.
+        pub conntrack_timeout: u32,
+        pub original: [u8; CONNTRACK_TUPLE],
+        pub reply: [u8; CONNTRACK_TUPLE],
+        pub socket_queued: u32,
+        pub socket_limit: u32,
+        pub padding: u32,
+    }
+
+    /// What the rarer events add.
+    pub struct Detail {
+        pub kind: u32,
+        pub drop_reason: u32,
+        /// The function that dropped the packet, then its callers.
+        pub frames: [u64; STACK_FRAMES],
+        pub arrived_on: u32,
+        pub route_index: u32,
+        pub route_name: [u8; 16],
+        pub server: [u8; 16],
+        pub server_port: u16,
+        pub filter_priority: u16,
+        /// The number of the last marker between TCX programs that the packet passed; 0 for none.
+        pub tcx_marker: u8,
+        pub at_ingress: u8,
+        pub table_full: u8,
+        pub padding: u8,
+        pub rule: RawRule,
+    }
+
+    pub struct RawRule {
+        /// 0 if unknown.
+        pub handle: u64,
+        /// 0 when no table was seen.
+        pub backend: u8,
+        pub family: u8,
+        pub hook: u8,
+        pub dropped: u8,
+        pub padding: u32,
+        pub input: [u8; 16],
+        pub output: [u8; 16],
+        pub table: [u8; 64],
+        pub chain: [u8; 64],
+    }
+}
+
+pub const fn protocol_bit(number: u8) -> u32 {
+    match number {
+        6 => 1,
+        17 => 2,
+        1 | 58 => 4,
+        _ => 0,
+    }
+}
+
+/// The key of a device in the map of those that have a tc program.
+pub const fn device_key(namespace_key: u32, index: u32) -> u64 {
+    (namespace_key as u64) << 32 | index as u64
+}
+
+/// Marks the ports of lost packets. It changes about four times a second and is never 0.
+pub const fn loss_stamp(monotonic_nanos: u64) -> u16 {
+    (monotonic_nanos >> 28) as u16 | 0x8000
+}

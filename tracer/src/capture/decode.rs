@@ -1,0 +1,243 @@
+//! Ring records to observations.
+
+use std::net::{IpAddr, SocketAddr};
+
+use bytes::BytesMut;
+use compact_str::{CompactString, format_compact};
+use foldhash::HashMap;
+
+use super::abi::{CONNTRACK_TUPLE, Detail, ModuleLayout, RawEvent, RawRule, backend, flag, kind};
+use super::symbols::Symbols;
+use super::tc::Markers;
+use crate::model::observation::{
+    ChecksumState, Conntrack, ConntrackState, Delivery, Drop, Ethernet, Mac, NextHop, RuleHit,
+    TcSite, Tracking,
+};
+use crate::model::packet::{Body, opens_request};
+use crate::model::rule::{Action, Hook, RuleSite};
+use crate::model::{Device, Event, Observation, Packet, Protocol, Tuple};
+use crate::node::netlink::c_string;
+
+const NFPROTO_NETDEV: u8 = 5;
+/// Frames between a netfilter drop and the function that ran the hook.
+const HOOK_FRAMES: [&str; 3] = ["nft_do_chain", "nf_hook", "NF_HOOK"];
+
+pub struct Decoder {
+    pub modules: ModuleLayout,
+    pub drop_reasons: HashMap<u32, CompactString>,
+    pub symbols: Symbols,
+    pub markers: Markers,
+    pub jiffies_per_second: u32,
+    pub snaplen: usize,
+}
+
+impl Decoder {
+    /// Calls `deliver` with the monotonic time and each observation that the record holds.
+    pub fn decode(
+        &mut self,
+        record: &[u8],
+        deliver: &mut impl FnMut(u64, Observation),
+    ) -> Option<()> {
+        let (detail, record) = match u32::from_ne_bytes(*record.first_chunk()?) {
+            kind::DETAIL => take::<Detail>(record).map(|(detail, rest)| (Some(detail), rest))?,
+            _ => (None, record),
+        };
+        let (raw, bytes) = take::<RawEvent>(record)?;
+        let packet = Packet::parse(bytes, raw.length)?;
+        let has = |flag| raw.flags & flag != 0;
+        let payload = bytes.get(packet.payload_offset..).unwrap_or_default();
+        let kept = &bytes[..bytes.len().min(packet.kept_length(self.snaplen))];
+        let outer_is_ipv6 = bytes[0] >> 4 == 6;
+        let observation = Observation {
+            netns: raw.netns,
+            device: device(raw.device_index, &raw.device_name),
+            event: self.event(raw, detail, outer_is_ipv6)?,
+            bytes: BytesMut::from(kept).freeze(),
+            length: raw.length,
+            ethernet: has(flag::ETHERNET).then(|| ethernet(&raw.macs)),
+            vlan: has(flag::VLAN).then_some(raw.vlan),
+            buffer: raw.buffer,
+            mark: raw.mark,
+            tracking: self.tracking(raw, &packet, outer_is_ipv6),
+            checksum: match raw.summed {
+                _ if !has(flag::BUFFER) => ChecksumState::Unknown,
+                0 => ChecksumState::Unchecked,
+                1 => ChecksumState::Verified,
+                2 => ChecksumState::Summed,
+                _ => ChecksumState::Unfinished,
+            },
+            bridge_netfilter: has(flag::BRIDGE_NETFILTER),
+            redirected: has(flag::REDIRECTED),
+            segment_size: raw.segment_size,
+            expects_answer: matches!(packet.body, Body::Tcp(_)) && opens_request(payload),
+        };
+        if detail.is_some_and(|detail| detail.table_full != 0) {
+            deliver(raw.time, Observation { event: Event::TableFull, ..observation.clone() });
+        }
+        deliver(raw.time, observation);
+        Some(())
+    }
+
+    fn event(&mut self, raw: &RawEvent, detail: Option<&Detail>, ipv6: bool) -> Option<Event> {
+        let rule = |action| {
+            let site = rule_site(&detail?.rule)?;
+            let action = match (action, site.hook) {
+                (Action::Dnat, Some(Hook::Input | Hook::Postrouting)) => Action::Snat,
+                _ => action,
+            };
+            Some(Event::Rule(Box::new(RuleHit { action, site })))
+        };
+        Some(match raw.kind {
+            kind::RECEIVE => Event::Receive,
+            kind::TRANSMIT => Event::Transmit,
+            kind::DELIVER => Event::Deliver(Box::new(Delivery {
+                connected: raw.flags & flag::CONNECTED != 0,
+                queued: raw.socket_queued,
+                limit: raw.socket_limit,
+            })),
+            kind::DROP => Event::Drop(Box::new(self.drop(raw, detail?))),
+            kind::TRACK => Event::Track,
+            kind::CLASH => Event::Clash,
+            kind::FLOOD => Event::Flood,
+            kind::REDIRECT => Event::Redirect(self.tc_site(raw, detail?)),
+            kind::NAT_RULE => rule(Action::Dnat)?,
+            kind::REJECT_RULE => rule(Action::Reject)?,
+            kind::NOTRACK_RULE => rule(Action::Notrack)?,
+            kind::IPVS_SCHEDULE => Event::IpvsSchedule,
+            kind::IPVS_NO_SERVER => Event::IpvsNoServer,
+            kind::IPVS_FORWARD => {
+                let (server, port) = (address(&detail?.server, ipv6)?, detail?.server_port);
+                Event::IpvsForward(SocketAddr::new(server, u16::from_be(port)))
+            }
+            _ => return None,
+        })
+    }
+
+    fn drop(&mut self, raw: &RawEvent, detail: &Detail) -> Drop {
+        let [function, callers @ ..] = detail.frames.map(|frame| self.symbols.name(frame));
+        let is_hook = |name: &CompactString| HOOK_FRAMES.iter().any(|hook| name.starts_with(hook));
+        let reason = self.drop_reasons.get(&detail.drop_reason).cloned();
+        let numbered = || format_compact!("REASON_{}", detail.drop_reason);
+        let route =
+            NextHop { device: device(detail.route_index, &detail.route_name), gateway: None };
+        Drop {
+            reason: (!self.drop_reasons.is_empty()).then(|| reason.unwrap_or_else(numbered)),
+            function,
+            caller: callers.into_iter().find(|name| !is_hook(name)).unwrap_or_default(),
+            arrived_on: detail.arrived_on,
+            route: (detail.route_index != 0).then_some(route),
+            rule: rule_site(&detail.rule),
+            tc: self.tc_site(raw, detail),
+        }
+    }
+
+    fn tc_site(&self, raw: &RawEvent, detail: &Detail) -> TcSite {
+        let egress = detail.at_ingress == 0;
+        let followed = self.markers.get(&(raw.netns, raw.device_index, egress));
+        let passed = usize::from(detail.tcx_marker).checked_sub(1);
+        TcSite {
+            egress,
+            marked: followed.is_some(),
+            passed_program: followed.zip(passed).and_then(|(ids, passed)| ids.get(passed).copied()),
+            filter_priority: (detail.filter_priority != 0).then_some(detail.filter_priority),
+        }
+    }
+
+    fn tracking(&self, raw: &RawEvent, packet: &Packet, ipv6: bool) -> Tracking {
+        if raw.flags & flag::NO_ENTRY != 0 {
+            return Tracking::None;
+        }
+        if raw.flags & flag::UNTRACKED != 0 {
+            return Tracking::Untracked;
+        }
+        let tuples = self.tuple(&raw.original, ipv6).zip(self.tuple(&raw.reply, ipv6));
+        let Some((mut original, mut reply)) = tuples.filter(|_| raw.flags & flag::ENTRY != 0)
+        else {
+            return Tracking::Unknown;
+        };
+        let tracked = packet.icmp_error().map_or(packet, |error| &error.quoted);
+        if tracked.protocol == Protocol::Icmp && tracked.tunnel.is_none() {
+            // Conntrack keeps the identifier as both source ports, and the type as the other.
+            original.dst.set_port(0);
+            reply.dst.set_port(reply.src.port());
+            reply.src.set_port(0);
+        }
+        let jiffies = raw.conntrack_timeout.cast_signed().max(0).cast_unsigned();
+        // The values of `enum ip_conntrack_info`, which is part of the kernel's stable interface.
+        Tracking::Entry(Box::new(Conntrack {
+            state: match raw.conntrack_info {
+                0 | 3 => ConntrackState::Established,
+                1 | 4 => ConntrackState::Related,
+                _ => ConntrackState::New,
+            },
+            is_reply: raw.conntrack_info >= 3,
+            original,
+            reply,
+            status: raw.conntrack_status,
+            expires: jiffies / self.jiffies_per_second,
+        }))
+    }
+
+    fn tuple(&self, raw: &[u8; CONNTRACK_TUPLE], ipv6: bool) -> Option<Tuple> {
+        let side = |address_at: u32, port_at: u32| {
+            let port = u16::from_be_bytes(*raw.get(port_at as usize..)?.first_chunk()?);
+            Some(SocketAddr::new(address(raw.get(address_at as usize..)?, ipv6)?, port))
+        };
+        let layout = &self.modules;
+        Some(Tuple {
+            src: side(layout.tuple_src, layout.tuple_src_port)?,
+            dst: side(layout.tuple_dst, layout.tuple_dst_port)?,
+        })
+    }
+}
+
+/// Ring records are aligned to eight bytes.
+fn take<T: bytemuck::Pod>(bytes: &[u8]) -> Option<(&T, &[u8])> {
+    let (head, rest) = bytes.split_at_checked(size_of::<T>())?;
+    Some((bytemuck::try_from_bytes(head).ok()?, rest))
+}
+
+fn text(bytes: &[u8]) -> CompactString {
+    c_string(bytes).as_ref().into()
+}
+
+fn device(index: u32, name: &[u8]) -> Device {
+    Device { index, name: text(name) }
+}
+
+fn ethernet(macs: &[u8; 12]) -> Ethernet {
+    let [dst, src]: [[u8; 6]; 2] = bytemuck::cast(*macs);
+    Ethernet { dst: Mac(dst), src: Mac(src) }
+}
+
+fn address(bytes: &[u8], ipv6: bool) -> Option<IpAddr> {
+    Some(if ipv6 {
+        (*bytes.first_chunk::<16>()?).into()
+    } else {
+        (*bytes.first_chunk::<4>()?).into()
+    })
+}
+
+fn rule_site(raw: &RawRule) -> Option<RuleSite> {
+    const HOOKS: [Hook; 6] = [
+        Hook::Prerouting,
+        Hook::Input,
+        Hook::Forward,
+        Hook::Output,
+        Hook::Postrouting,
+        Hook::Ingress,
+    ];
+    let hooks: &[Hook] =
+        if raw.family == NFPROTO_NETDEV { &[Hook::Ingress, Hook::Egress] } else { &HOOKS };
+    (raw.backend != 0).then(|| RuleSite {
+        legacy: raw.backend == backend::LEGACY,
+        family: raw.family,
+        table: text(&raw.table),
+        base_chain: text(&raw.chain),
+        hook: hooks.get(usize::from(raw.hook)).copied(),
+        input: text(&raw.input),
+        output: text(&raw.output),
+        handle: (raw.handle != 0).then_some(raw.handle),
+        dropped: raw.dropped != 0,
+    })
+}

@@ -1,0 +1,145 @@
+//! Where this kernel keeps the fields that the programs read.
+
+use std::path::Path;
+
+use super::Error;
+use super::abi::{ABSENT, CONNTRACK_TUPLE, Layout, ModuleLayout, SKB_COPY};
+use super::btf::{Btf, Part};
+
+const BTF_FOLDER: &str = "/sys/kernel/btf";
+/// The modules whose types or functions the probes use.
+const MODULES: [&str; 20] = [
+    "nf_conntrack",
+    "nf_tables",
+    "nft_compat",
+    "nft_nat",
+    "nft_ct",
+    "nft_reject_inet",
+    "nft_reject_ipv4",
+    "nft_reject_ipv6",
+    "x_tables",
+    "ip_tables",
+    "ip6_tables",
+    "ip_vs",
+    "bridge",
+    "cls_bpf",
+    "cls_u32",
+    "cls_flower",
+    "cls_matchall",
+    "cls_basic",
+    "act_mirred",
+    "ipv6",
+];
+
+pub fn loaded_modules() -> Vec<&'static str> {
+    MODULES.into_iter().filter(|name| Path::new(BTF_FOLDER).join(name).exists()).collect()
+}
+
+pub fn read_base() -> Result<Part, Error> {
+    Part::read(&Path::new(BTF_FOLDER).join("vmlinux")).map_err(Error::NoBtf)
+}
+
+/// A module that has just been unloaded is left out.
+pub fn read_modules(names: &[&str]) -> Vec<Part> {
+    names.iter().filter_map(|name| Part::read(&Path::new(BTF_FOLDER).join(name)).ok()).collect()
+}
+
+/// `by_cookie` chooses what the fence knows a namespace by.
+pub fn core(btf: &Btf, by_cookie: bool) -> Result<Layout, Error> {
+    let optional = |path| btf.offset(path).unwrap_or(ABSENT);
+    let required = |path| btf.offset(path).ok_or(Error::UnknownLayout(path));
+    let in_copy = |path| match required(path)? {
+        offset if offset + 8 <= SKB_COPY => Ok(offset),
+        _ => Err(Error::UnknownLayout(path)),
+    };
+    let bit = |path| btf.bit_position(path).unwrap_or(ABSENT);
+    let extensions = btf.enumerators("skb_ext_id");
+    let bridge_extension = extensions.iter().find(|(name, _)| name == "SKB_EXT_BRIDGE_NF");
+    Ok(Layout {
+        skb_dev: in_copy("sk_buff.dev")?,
+        skb_sk: in_copy("sk_buff.sk")?,
+        skb_dst: in_copy("sk_buff._skb_refdst")?,
+        skb_nfct: optional("sk_buff._nfct"),
+        skb_len: in_copy("sk_buff.len")?,
+        skb_data_len: in_copy("sk_buff.data_len")?,
+        skb_extensions: optional("sk_buff.active_extensions"),
+        skb_summed_bit: bit("sk_buff.ip_summed"),
+        skb_redirected_bit: bit("sk_buff.redirected"),
+        skb_at_ingress_bit: bit("sk_buff.tc_at_ingress"),
+        skb_iif: in_copy("sk_buff.skb_iif")?,
+        skb_mark: in_copy("sk_buff.mark")?,
+        skb_protocol: in_copy("sk_buff.protocol")?,
+        skb_network_header: in_copy("sk_buff.network_header")?,
+        skb_mac_header: in_copy("sk_buff.mac_header")?,
+        skb_tail: in_copy("sk_buff.tail")?,
+        skb_end: in_copy("sk_buff.end")?,
+        skb_head: in_copy("sk_buff.head")?,
+        skb_data: in_copy("sk_buff.data")?,
+        shared_gso_size: required("skb_shared_info.gso_size")?,
+        bridge_extension: bridge_extension.map_or(ABSENT, |&(_, bit)| bit),
+        dev_name: required("net_device.name")?,
+        dev_index: required("net_device.ifindex")?,
+        dev_net: required("net_device.nd_net.net")?,
+        net_inode: required("net.ns.inum")?,
+        net_key: required(if by_cookie { "net.net_cookie" } else { "net.ns.inum" })?,
+        net_loopback: required("net.loopback_dev")?,
+        dst_dev: required("dst_entry.dev")?,
+        sock_net: required("sock.__sk_common.skc_net.net")?,
+        sock_peer_port: required("sock.__sk_common.skc_dport")?,
+        sock_port: required("sock.__sk_common.skc_num")?,
+        sock_queued: required("sock.sk_backlog.rmem_alloc")?,
+        sock_buffer: required("sock.sk_rcvbuf")?,
+        sock_backlog: required("sock.sk_ack_backlog")?,
+        sock_max_backlog: required("sock.sk_max_ack_backlog")?,
+        filter_priority: optional("tcf_proto.prio"),
+    })
+}
+
+pub fn modules(btf: &Btf) -> ModuleLayout {
+    let offset = |path| btf.offset(path).unwrap_or(ABSENT);
+    let bit = |path| btf.bit_position(path).unwrap_or(ABSENT);
+    let conntrack_tuple = |direction: u32| {
+        btf.size("nf_conntrack_tuple").filter(|&size| size as usize <= CONNTRACK_TUPLE)?;
+        let within = btf.offset("nf_conntrack_tuple_hash.tuple")?;
+        let stride = btf.size("nf_conntrack_tuple_hash")?;
+        Some(btf.offset("nf_conn.tuplehash")? + direction * stride + within)
+    };
+    ModuleLayout {
+        conn_original: conntrack_tuple(0).unwrap_or(ABSENT),
+        conn_reply: conntrack_tuple(1).unwrap_or(ABSENT),
+        conn_status: offset("nf_conn.status"),
+        conn_timeout: offset("nf_conn.timeout"),
+        tuple_src: offset("nf_conntrack_tuple.src.u3"),
+        tuple_src_port: offset("nf_conntrack_tuple.src.u"),
+        tuple_dst: offset("nf_conntrack_tuple.dst.u3"),
+        tuple_dst_port: offset("nf_conntrack_tuple.dst.u"),
+        hook_number: offset("nf_hook_state.hook"),
+        hook_in: offset("nf_hook_state.in"),
+        hook_out: offset("nf_hook_state.out"),
+        hook_net: offset("nf_hook_state.net"),
+        chain_name: offset("nft_chain.name"),
+        chain_table: offset("nft_chain.table"),
+        table_name: offset("nft_table.name"),
+        table_family_bit: bit("nft_table.family"),
+        expr_data: offset("nft_expr.data"),
+        expr_ops_size: offset("nft_expr_ops.size"),
+        expr_ops_data: offset("nft_expr_ops.data"),
+        immediate_register: offset("nft_immediate_expr.dreg"),
+        rule_length_bit: bit("nft_rule_dp.dlen"),
+        rule_handle_bit: bit("nft_rule_dp.handle"),
+        target_name: offset("xt_target.name"),
+        legacy_name: offset("xt_table.name"),
+        legacy_family: offset("xt_table.af"),
+        ipvs_server: offset("ip_vs_conn.daddr"),
+        ipvs_server_port: offset("ip_vs_conn.dport"),
+    }
+}
+
+/// Their numbers differ from kernel to kernel, so only names leave this module.
+pub fn drop_reasons(btf: &Btf) -> foldhash::HashMap<u32, compact_str::CompactString> {
+    let bare = |name: String| name.trim_start_matches("SKB_DROP_REASON_").into();
+    btf.enumerators("skb_drop_reason")
+        .into_iter()
+        .map(|(name, value)| (value, bare(name)))
+        .collect()
+}

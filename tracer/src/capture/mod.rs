@@ -1,0 +1,305 @@
+//! Loads the kernel programs, attaches them, and turns their events into the stream.
+
+#[allow(dead_code, reason = "the kernel programs use the rest")]
+mod abi;
+mod btf;
+mod clock;
+mod decode;
+mod layout;
+mod loss;
+mod preflight;
+mod probes;
+mod settings;
+mod symbols;
+mod sys;
+mod tc;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use aya_log::EbpfLogger;
+
+use self::abi::{Layout, ModuleLayout, Settings};
+use self::btf::Btf;
+use self::clock::Clock;
+use self::decode::Decoder;
+use crate::model::select::Selection;
+use crate::model::stream::Coverage;
+use crate::model::{Record, Timestamp};
+use crate::node::{Namespaces, links};
+
+pub use preflight::check_capabilities;
+
+pub const DEFAULT_RING_SIZE: u32 = 16 << 20;
+pub const MOST_CAPTURED_BYTES: usize = abi::MAX_CAPTURE as usize;
+/// Events in one call of [`Capture::read`], so that ticks go on under any load.
+const BATCH: usize = 4096;
+const MODULE_CHECK_NANOS: u64 = 500_000_000;
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/svctrace.bpf.o");
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("tracing needs {0}. Run it as root, for example with sudo, or in a privileged pod")]
+    NoPrivilege(String),
+    #[error("cannot read /proc ({0}). Mount it, and try again")]
+    NoProc(io::Error),
+    #[error(
+        "cannot read the kernel's BTF at /sys/kernel/btf/vmlinux ({0}). Tracing needs a kernel built \
+         with CONFIG_DEBUG_INFO_BTF=y, and /sys mounted in a container. `svctrace read` works on \
+         a tcpdump capture without either"
+    )]
+    NoBtf(io::Error),
+    #[error("this kernel's {0} is not as svctrace expects. Please report it, with `uname -a`")]
+    UnknownLayout(&'static str),
+    #[error(
+        "the kernel would not load svctrace's BPF maps ({0}). It needs Linux 5.10 or later, and \
+         root outside any user namespace"
+    )]
+    Load(String),
+    #[error("no probe could be attached: {0}. Run with --verbose for the kernel's account")]
+    NoProbe(String),
+}
+
+impl From<MapError> for Error {
+    fn from(error: MapError) -> Self {
+        Self::Load(format!("{:#}", anyhow::Error::from(error)))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub selection: Selection,
+    pub snaplen: usize,
+    /// A power of two, and at least a page.
+    pub ring_size: u32,
+    /// Pass the kernel programs' own diagnostics to the log.
+    pub verbose: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            selection: Selection::default(),
+            snaplen: 0,
+            ring_size: DEFAULT_RING_SIZE,
+            verbose: false,
+        }
+    }
+}
+
+/// Attached probes. Dropping this detaches them all.
+pub struct Capture {
+    _tc: tc::Attachments,
+    ebpf: Ebpf,
+    ring: RingBuf<MapData>,
+    decoder: Decoder,
+    losses: loss::Losses,
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+    clock: Clock,
+    coverage: Coverage,
+    /// Absent under lockdown, where no kprobe can follow a new module.
+    modules: Option<Vec<&'static str>>,
+    modules_checked_at: u64,
+}
+
+impl Capture {
+    pub fn start(namespaces: Arc<Namespaces>, options: &Options) -> Result<Self, Error> {
+        check_capabilities()?;
+        let module_names = layout::loaded_modules();
+        let (base, modules) = (layout::read_base()?, layout::read_modules(&module_names));
+        let btf = Btf::new(&base, &modules);
+        let by_cookie = btf.offset("net.net_cookie").is_some() && sys::namespace_cookie().is_ok();
+        let key_of = |netns: u32| match by_cookie {
+            true => Some(namespaces.enter(netns, sys::namespace_cookie).ok()?.ok()? as u32),
+            false => Some(netns),
+        };
+        let (layout, module_layout) = (layout::core(&btf, by_cookie)?, layout::modules(&btf));
+        let mut settings = settings::settings(&btf, options, namespaces.is_fenced());
+        let mut ebpf = load(&layout, &module_layout, &settings, options)?;
+        let mut coverage = Coverage { traced: true, ..Coverage::default() };
+        let mut traced = namespaces.ids();
+
+        let can_read = probes::can_read_kernel(&mut ebpf, &mut coverage);
+        if !can_read {
+            // A tc program that may not read the kernel cannot tell namespaces apart.
+            traced = busiest(&namespaces).into_iter().collect();
+            settings.can_read = 0;
+            settings.only_netns = traced.first().copied().unwrap_or(0);
+            ebpf = load(&layout, &module_layout, &settings, options)?;
+        }
+        if namespaces.is_fenced() {
+            let mut fence = HashMap::<_, u32, u8>::try_from(map_mut(&mut ebpf, "FENCE")?)?;
+            traced
+                .iter()
+                .filter_map(|&id| key_of(id))
+                .try_for_each(|key| fence.insert(key, 0, 0))?;
+        }
+        let plan = tc::Plan {
+            namespaces: traced,
+            has_tcx: btf.size("tcx_entry").is_some(),
+            is_only_probe: !can_read,
+            owner: owner_id(&mut ebpf)?,
+        };
+        if can_read {
+            probes::attach_kprobes(&mut ebpf, &btf, &mut coverage);
+        }
+        let mut attachments =
+            tc::Attachments::new(&mut ebpf, namespaces.clone(), &plan, &mut coverage);
+        let mut with_tc = HashMap::<_, u64, u8>::try_from(map_mut(&mut ebpf, "TC_DEVICES")?)?;
+        for &(netns, index) in attachments.devices.iter().filter(|_| can_read) {
+            key_of(netns)
+                .map(|key| with_tc.insert(abi::device_key(key, index), 0, 0))
+                .transpose()?;
+        }
+        if can_read {
+            probes::attach_tracepoints(&mut ebpf, &mut coverage);
+        }
+        if !coverage.has("tc") && !coverage.has("netif_receive_skb") {
+            let reasons = coverage.missing.iter().map(|gap| format!("{}: {}", gap.probe, gap.why));
+            return Err(Error::NoProbe(reasons.collect::<Vec<_>>().join("; ")));
+        }
+
+        let now = clock::monotonic();
+        Ok(Self {
+            decoder: Decoder {
+                modules: module_layout,
+                drop_reasons: layout::drop_reasons(&btf),
+                symbols: symbols::Symbols::new(take(&mut ebpf, "SYMBOLS")?),
+                markers: std::mem::take(&mut attachments.markers),
+                jiffies_per_second: settings.jiffies_per_second,
+                snaplen: options.snaplen,
+            },
+            ring: take(&mut ebpf, "EVENTS")?,
+            losses: loss::Losses::new(
+                take(&mut ebpf, "LOST_EVENTS")?,
+                take(&mut ebpf, "LOST_PORTS")?,
+                now,
+            ),
+            logger: options.verbose.then(|| EbpfLogger::init(&mut ebpf).ok()).flatten(),
+            _tc: attachments,
+            ebpf,
+            clock: Clock::new(),
+            coverage,
+            modules: can_read.then_some(module_names),
+            modules_checked_at: now,
+        })
+    }
+
+    pub fn coverage(&self) -> &Coverage {
+        &self.coverage
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.clock.at(clock::monotonic())
+    }
+
+    /// Becomes readable when the ring is filling. Call [`Self::read`] many times a second anyway.
+    pub fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+
+    /// Delivers waiting observations, any loss, and then a tick. Returns whether more are waiting.
+    pub fn read(&mut self, mut deliver: impl FnMut(Timestamp, Record)) -> bool {
+        let (clock, began) = (self.clock, clock::monotonic());
+        let mut latest = 0;
+        let mut observe = |time, observation| {
+            latest = time;
+            deliver(clock.at(time), Record::Observation(observation));
+        };
+        let mut count = 0;
+        while count < BATCH
+            && let Some(record) = self.ring.next()
+        {
+            self.decoder.decode(&record, &mut observe);
+            count += 1;
+        }
+        let now = clock::monotonic();
+        if let Some(loss) = self.losses.take(now) {
+            deliver(clock.at(now), Record::Loss(loss));
+        }
+        let is_behind = count == BATCH;
+        deliver(clock.at(if is_behind { latest } else { began.max(latest) }), Record::Tick);
+        if let Some(logger) = &mut self.logger {
+            logger.flush();
+        }
+        if now - self.modules_checked_at > MODULE_CHECK_NANOS {
+            self.modules_checked_at = now;
+            if let Err(error) = self.follow_modules() {
+                log::debug!("a new module is not traced: {error}");
+            }
+        }
+        is_behind
+    }
+
+    fn follow_modules(&mut self) -> Result<(), Error> {
+        let loaded = layout::loaded_modules();
+        let Some(known) = self.modules.as_mut().filter(|known| **known != loaded) else {
+            return Ok(());
+        };
+        *known = loaded;
+        let (base, modules) = (layout::read_base()?, layout::read_modules(known));
+        let btf = Btf::new(&base, &modules);
+        self.decoder.modules = layout::modules(&btf);
+        let mut shared =
+            Array::<_, ModuleLayout>::try_from(map_mut(&mut self.ebpf, ".data.modules")?)?;
+        shared.set(0, self.decoder.modules, 0)?;
+        probes::attach_kprobes(&mut self.ebpf, &btf, &mut self.coverage);
+        Ok(())
+    }
+}
+
+/// The names of this kernel's drop reasons.
+pub fn drop_reasons() -> Result<Vec<compact_str::CompactString>, Error> {
+    Ok(layout::drop_reasons(&Btf::new(&layout::read_base()?, &[])).into_values().collect())
+}
+
+fn load(
+    layout: &Layout,
+    modules: &ModuleLayout,
+    settings: &Settings,
+    options: &Options,
+) -> Result<Ebpf, Error> {
+    let log_level = if options.verbose { u8::MAX } else { 0 };
+    EbpfLoader::new()
+        .btf(None)
+        .verifier_log_level(VerifierLogLevel::DEBUG)
+        .override_global("LAYOUT", layout, true)
+        .override_global("MODULE_LAYOUT", modules, true)
+        .override_global("SETTINGS", settings, true)
+        .override_global(aya_log::LEVEL, &log_level, false)
+        .map_max_entries("EVENTS", options.ring_size)
+        .load(OBJECT)
+        .map_err(|error| Error::Load(format!("{:#}", anyhow::Error::from(error))))
+}
+
+fn map_mut<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Map, Error> {
+    ebpf.map_mut(name).ok_or_else(|| no_map(name))
+}
+
+/// The result keeps the map's descriptor open, which programs that are loaded later rely on.
+fn take<T: TryFrom<Map, Error = MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T, Error> {
+    Ok(ebpf.take_map(name).ok_or_else(|| no_map(name))?.try_into()?)
+}
+
+fn no_map(name: &str) -> Error {
+    Error::Load(format!("no map is called {name}"))
+}
+
+/// No tc program uses this map, so it goes when the process does, however that ends.
+fn owner_id(ebpf: &mut Ebpf) -> Result<u32, Error> {
+    match map_mut(ebpf, "SYMBOLS")? {
+        Map::HashMap(data) => Ok(data.info()?.id()),
+        _ => Err(no_map("SYMBOLS")),
+    }
+}
+
+/// The namespace with the most devices, which is the node's.
+fn busiest(namespaces: &Namespaces) -> Option<u32> {
+    let count =
+        |netns| namespaces.enter(netns, links::list).and_then(|links| links).map_or(0, |l| l.len());
+    namespaces.ids().into_iter().rev().max_by_key(|&netns| count(netns))
+}

@@ -1,0 +1,190 @@
+//! The kprobes and tracepoints, and attaching them. Any of them may be missing.
+
+use std::path::Path;
+
+use aya::Ebpf;
+use aya::programs::{KProbe, ProgramError, RawTracePoint, SchedClassifier};
+
+use super::btf::Btf;
+use crate::model::stream::{Coverage, MissingProbe};
+
+const KPROBE_SOURCE: &str = "/sys/bus/event_source/devices/kprobe";
+const UDP_DELIVERY: &str = "__udp_enqueue_schedule_skb";
+const SKB: &str = "sk_buff";
+const EXPRESSION: (usize, &str) = (0, "nft_expr");
+
+struct Kprobe {
+    program: &'static str,
+    /// With the module that each is in on most distributions.
+    functions: &'static [(&'static str, &'static str)],
+    /// The struct that the program expects at one argument's position.
+    argument: (usize, &'static str),
+}
+
+const fn kprobe(
+    program: &'static str,
+    argument: (usize, &'static str),
+    functions: &'static [(&'static str, &'static str)],
+) -> Kprobe {
+    Kprobe { program, functions, argument }
+}
+
+const KPROBES: &[Kprobe] = &[
+    kprobe("svctrace_udp", (1, SKB), &[(UDP_DELIVERY, "")]),
+    kprobe("svctrace_syn", (3, SKB), &[("tcp_conn_request", "")]),
+    kprobe("svctrace_confirm", (0, SKB), &[("__nf_conntrack_confirm", "nf_conntrack")]),
+    kprobe("svctrace_clash", (0, SKB), &[("nf_ct_resolve_clash", "nf_conntrack")]),
+    kprobe("svctrace_alloc", (0, "net"), &[("__nf_conntrack_alloc", "nf_conntrack")]),
+    kprobe("svctrace_flood", (1, SKB), &[("br_flood", "bridge")]),
+    kprobe("svctrace_verdict", EXPRESSION, &[("nft_immediate_eval", "nf_tables")]),
+    kprobe("svctrace_lookup", EXPRESSION, &[("nft_lookup_eval", "nf_tables")]),
+    kprobe("svctrace_chain", (0, "nft_pktinfo"), &[("nft_do_chain", "nf_tables")]),
+    kprobe("svctrace_target", EXPRESSION, &[("nft_target_eval_xt", "nft_compat")]),
+    kprobe("svctrace_notrack", EXPRESSION, &[("nft_notrack_eval", "nft_ct")]),
+    kprobe(
+        "svctrace_nat",
+        EXPRESSION,
+        &[("nft_nat_eval", "nft_nat"), ("nft_nat_inet_eval", "nft_nat")],
+    ),
+    kprobe(
+        "svctrace_reject",
+        EXPRESSION,
+        &[
+            ("nft_reject_inet_eval", "nft_reject_inet"),
+            ("nft_reject_ipv4_eval", "nft_reject_ipv4"),
+            ("nft_reject_ipv6_eval", "nft_reject_ipv6"),
+        ],
+    ),
+    kprobe(
+        "svctrace_legacy",
+        (1, SKB),
+        &[("ipt_do_table", "ip_tables"), ("ip6t_do_table", "ip6_tables")],
+    ),
+    kprobe("svctrace_schedule", (1, SKB), &[("ip_vs_schedule", "ip_vs")]),
+    kprobe("svctrace_leave", (1, SKB), &[("ip_vs_leave", "ip_vs")]),
+    kprobe(
+        "svctrace_ipvs_nat",
+        (1, "ip_vs_conn"),
+        &[("ip_vs_nat_xmit", "ip_vs"), ("ip_vs_nat_xmit_v6", "ip_vs")],
+    ),
+    kprobe(
+        "svctrace_redirect",
+        (0, SKB),
+        &[("skb_do_redirect", ""), ("tcf_mirred_act", "act_mirred")],
+    ),
+    kprobe(
+        "svctrace_filter",
+        (1, "tcf_proto"),
+        &[
+            ("cls_bpf_classify", "cls_bpf"),
+            ("u32_classify", "cls_u32"),
+            ("fl_classify", "cls_flower"),
+            ("mall_classify", "cls_matchall"),
+            ("basic_classify", "cls_basic"),
+        ],
+    ),
+];
+
+const TRACEPOINTS: [(&str, &str); 3] = [
+    ("svctrace_drop", "kfree_skb"),
+    ("svctrace_receive", "netif_receive_skb"),
+    ("svctrace_send", "net_dev_start_xmit"),
+];
+
+/// Under lockdown=confidentiality, as on Talos, no program may read kernel memory.
+pub fn can_read_kernel(ebpf: &mut Ebpf, coverage: &mut Coverage) -> bool {
+    let Err(error) = find(ebpf, "svctrace_peek").and_then(SchedClassifier::load) else {
+        return true;
+    };
+    let why = format!("kernel memory cannot be read, as under lockdown ({})", explain(&error));
+    miss(coverage, "tracepoints and kprobes", why);
+    false
+}
+
+pub fn attach_tracepoints(ebpf: &mut Ebpf, coverage: &mut Coverage) {
+    let stand_in = (!coverage.has(UDP_DELIVERY)).then_some(("svctrace_wakeup", "sk_data_ready"));
+    for (program, tracepoint) in TRACEPOINTS.into_iter().chain(stand_in) {
+        let attach = |program: &mut RawTracePoint| {
+            program.load()?;
+            program.attach(tracepoint).map(drop)
+        };
+        note(coverage, tracepoint, find(ebpf, program).and_then(attach));
+    }
+}
+
+/// Attaches those that are not attached yet, so it can be called again when a module loads.
+/// A module that is not loaded handles no packets, and so is no gap in the coverage.
+pub fn attach_kprobes(ebpf: &mut Ebpf, btf: &Btf, coverage: &mut Coverage) {
+    if !Path::new(KPROBE_SOURCE).exists() {
+        return miss(coverage, "kprobes", "this kernel was built without them".into());
+    }
+    for probe in KPROBES {
+        for &(function, module) in probe.functions {
+            let is_module_loaded = || Path::new("/sys/module").join(module).exists();
+            if coverage.has(function) || !(btf.has_function(function) || is_module_loaded()) {
+                continue;
+            }
+            if let Some(why) = mismatch(btf, function, probe.argument) {
+                miss(coverage, function, why.into());
+                continue;
+            }
+            let attach = |program: &mut KProbe| {
+                if program.fd().is_err() {
+                    program.load()?;
+                }
+                program.attach(function, 0).map(drop)
+            };
+            note(coverage, function, find(ebpf, probe.program).and_then(attach));
+        }
+    }
+}
+
+fn mismatch(btf: &Btf, function: &str, (position, name): (usize, &str)) -> Option<&'static str> {
+    if !btf.has_function(function) {
+        return Some("this kernel's BTF does not describe the function");
+    }
+    let starts_with_packet =
+        || (btf.offset("nft_pktinfo.skb"), btf.offset("nft_pktinfo.state")) == (Some(0), Some(8));
+    let fits = btf.argument_struct(function, position) == Some(name.as_bytes())
+        && (name != "nft_pktinfo" || starts_with_packet());
+    (!fits).then_some("the function takes other arguments on this kernel")
+}
+
+pub fn find<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut T, ProgramError>
+where
+    &'a mut T: TryFrom<&'a mut aya::programs::Program, Error = ProgramError>,
+{
+    ebpf.program_mut(name)
+        .ok_or_else(|| ProgramError::InvalidName { name: name.into() })?
+        .try_into()
+}
+
+fn note(coverage: &mut Coverage, probe: &str, result: Result<(), ProgramError>) {
+    match result {
+        Ok(()) => {
+            coverage.missing.retain(|missing| missing.probe != probe);
+            coverage.attached.push(probe.into());
+        }
+        Err(error) => miss(coverage, probe, explain(&error)),
+    }
+}
+
+pub fn miss(coverage: &mut Coverage, probe: &str, why: String) {
+    if !coverage.missing.iter().any(|missing| missing.probe == probe) {
+        coverage.missing.push(MissingProbe { probe: probe.into(), why });
+    }
+}
+
+/// One line. A verifier log can run to megabytes, and only its end says what was wrong.
+pub fn explain(error: &ProgramError) -> String {
+    match error {
+        ProgramError::LoadError { io_error, verifier_log } => {
+            let log = verifier_log.to_string();
+            log::debug!("verifier log:\n{log}");
+            let verdict = log.lines().take_while(|line| !line.starts_with("processed ")).last();
+            format!("the kernel refused the program: {}", verdict.unwrap_or(&io_error.to_string()))
+        }
+        ProgramError::SyscallError(error) => format!("{}: {}", error.call, error.io_error),
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,206 @@
+//! Puts the tc programs first on the devices that matter most.
+//!
+//! Only tc can read paged data, but attaching it costs an RCU grace period or a qdisc for each
+//! device. So it goes on a node's bridges, tunnels and uplinks, and on pod veths while they are
+//! few. The tracepoints cover every other device.
+
+mod clsact;
+
+use std::io;
+use std::sync::Arc;
+
+use aya::Ebpf;
+use aya::programs::links::LinkOrder;
+use aya::programs::tc::{SchedClassifierLink, TcAttachOptions};
+use aya::programs::{ProgramError, SchedClassifier, TcAttachType};
+use foldhash::HashMap;
+
+use super::abi::TCX_MARKERS;
+use super::probes::{explain, find, miss};
+use crate::model::link::Link;
+use crate::model::stream::Coverage;
+use crate::node::{Namespaces, links};
+
+const FEW_VETHS: usize = 8;
+const MOST_DEVICES: usize = 32;
+const HOOKS: [(&str, TcAttachType); 2] =
+    [("svctrace_in", TcAttachType::Ingress), ("svctrace_out", TcAttachType::Egress)];
+
+/// For each namespace, device and direction, the ids of the programs that our markers follow.
+pub type Markers = HashMap<(u32, u32, bool), Vec<u32>>;
+
+/// Everything is detached when this is dropped.
+pub struct Attachments {
+    namespaces: Arc<Namespaces>,
+    links: Vec<SchedClassifierLink>,
+    filters: Vec<(u32, clsact::Filters)>,
+    /// Namespace and index of each device that has both programs.
+    pub devices: Vec<(u32, u32)>,
+    pub markers: Markers,
+}
+
+pub struct Plan {
+    pub namespaces: Vec<u32>,
+    pub has_tcx: bool,
+    /// There are no tracepoints to fall back on.
+    pub is_only_probe: bool,
+    /// The id of a map that lives exactly as long as this process.
+    pub owner: u32,
+}
+
+impl Attachments {
+    pub fn new(
+        ebpf: &mut Ebpf,
+        namespaces: Arc<Namespaces>,
+        plan: &Plan,
+        coverage: &mut Coverage,
+    ) -> Self {
+        let mut attached = Self {
+            namespaces: namespaces.clone(),
+            links: Vec::new(),
+            filters: Vec::new(),
+            devices: Vec::new(),
+            markers: Markers::default(),
+        };
+        if let Err(error) = HOOKS.iter().try_for_each(|(name, _)| loaded(ebpf, name).map(drop)) {
+            miss(coverage, "tc", explain(&error));
+            return attached;
+        }
+        for &netns in &plan.namespaces {
+            let attach = || attached.attach_in(ebpf, netns, plan, coverage);
+            if let Err(error) = namespaces.enter(netns, attach).and_then(|result| result) {
+                log::debug!("no tc programs in namespace {netns}: {error}");
+            }
+        }
+        if !attached.devices.is_empty() {
+            coverage.attached.push("tc".into());
+        }
+        attached
+    }
+
+    fn attach_in(
+        &mut self,
+        ebpf: &mut Ebpf,
+        netns: u32,
+        plan: &Plan,
+        coverage: &mut Coverage,
+    ) -> io::Result<()> {
+        let links = links::list()?;
+        let chosen = choose(&links, plan.is_only_probe);
+        if !plan.has_tcx && !chosen.is_empty() {
+            clsact::remove_abandoned()?;
+        }
+        for link in chosen {
+            if self.devices.len() >= MOST_DEVICES && !plan.is_only_probe {
+                break;
+            }
+            let result = if plan.has_tcx {
+                self.attach_tcx(ebpf, netns, link).map_err(|error| explain(&error))
+            } else {
+                self.attach_clsact(ebpf, netns, link, plan.owner).map_err(|error| error.to_string())
+            };
+            match result {
+                Ok(()) => self.devices.push((netns, link.index)),
+                Err(why) if plan.is_only_probe => {
+                    miss(coverage, &format!("tc on {}", link.name), why)
+                }
+                Err(why) => log::debug!("{} is left to the tracepoints: {why}", link.name),
+            }
+        }
+        Ok(())
+    }
+
+    fn attach_tcx(&mut self, ebpf: &mut Ebpf, netns: u32, link: &Link) -> Result<(), ProgramError> {
+        let mut both = Vec::new();
+        for (name, hook) in HOOKS {
+            both.push(link_tcx(ebpf, name, link, hook, LinkOrder::first())?);
+            match self.place_markers(ebpf, link, hook) {
+                Ok(followed) => {
+                    self.markers
+                        .insert((netns, link.index, hook == TcAttachType::Egress), followed);
+                }
+                Err(error) => log::debug!("no markers on {}: {}", link.name, explain(&error)),
+            }
+        }
+        self.links.append(&mut both);
+        Ok(())
+    }
+
+    fn place_markers(
+        &mut self,
+        ebpf: &mut Ebpf,
+        link: &Link,
+        hook: TcAttachType,
+    ) -> Result<Vec<u32>, ProgramError> {
+        let (_, programs) = SchedClassifier::query_tcx(&link.name, hook)?;
+        let others = programs.iter().filter(|program| !program.name().starts_with(b"svctrace"));
+        let followed: Vec<u32> = others.map(|program| program.id()).take(TCX_MARKERS).collect();
+        for (number, &id) in (1..).zip(&followed) {
+            let order = LinkOrder::after_program_id(super::sys::program_id(id));
+            self.links.push(link_tcx(ebpf, &format!("svctrace_mark{number}"), link, hook, order)?);
+        }
+        Ok(followed)
+    }
+
+    fn attach_clsact(
+        &mut self,
+        ebpf: &mut Ebpf,
+        netns: u32,
+        link: &Link,
+        owner: u32,
+    ) -> io::Result<()> {
+        let mut descriptor =
+            |name| loaded(ebpf, name)?.fd()?.try_clone().map_err(ProgramError::from);
+        let [ingress, egress] = HOOKS.map(|(name, _)| descriptor(name).map_err(io::Error::other));
+        self.filters.push((netns, clsact::Filters::add(link.index, owner, [&ingress?, &egress?])?));
+        Ok(())
+    }
+}
+
+impl Drop for Attachments {
+    fn drop(&mut self) {
+        for (netns, filters) in self.filters.drain(..) {
+            // A device's index means another device in any other namespace.
+            if let Err(error) = self.namespaces.enter(netns, || filters.remove()).and_then(|r| r) {
+                log::debug!("tc filters in namespace {netns} were not removed: {error}");
+            }
+        }
+    }
+}
+
+fn loaded<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut SchedClassifier, ProgramError> {
+    let program: &mut SchedClassifier = find(ebpf, name)?;
+    if program.fd().is_err() {
+        program.load()?;
+    }
+    Ok(program)
+}
+
+fn link_tcx(
+    ebpf: &mut Ebpf,
+    name: &str,
+    link: &Link,
+    hook: TcAttachType,
+    order: LinkOrder,
+) -> Result<SchedClassifierLink, ProgramError> {
+    let program = loaded(ebpf, name)?;
+    let id = program.attach_with_options(&link.name, hook, TcAttachOptions::TcxOrder(order))?;
+    program.take_link(id)
+}
+
+/// The devices of one namespace that get tc programs, the most useful first.
+fn choose(links: &[Link], all: bool) -> Vec<&Link> {
+    let carries_packets = |link: &&Link| link.up && !matches!(&*link.kind, "loopback" | "dummy");
+    let (pod_ends, mut chosen): (Vec<_>, Vec<_>) =
+        links.iter().filter(carries_packets).partition(|link| link.leads_to_pod());
+    // A namespace with one veth is a pod, whose other end is covered on its node.
+    let is_pod =
+        pod_ends.len() + chosen.len() == 1 && chosen.iter().all(|link| link.is_virtual_pair());
+    if is_pod && !all {
+        return Vec::new();
+    }
+    if all || pod_ends.len() <= FEW_VETHS {
+        chosen.extend(pod_ends);
+    }
+    chosen
+}

@@ -1,0 +1,114 @@
+//! The options that several commands share.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use crate::model::Protocol;
+use crate::model::select::Selection;
+
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
+
+#[derive(clap::Args, Clone, Debug, Default)]
+#[command(
+    next_help_heading = "Select flows (repeats are alternatives; different ones must all hold)"
+)]
+pub struct Select {
+    /// With this address before NAT, after NAT or around a tunnel
+    #[arg(long, value_name = "ADDR|CIDR", value_parser = network, value_delimiter = ',')]
+    pub host: Vec<IpNet>,
+    /// With this port at either end, before or after NAT
+    #[arg(long, value_parser = port, value_delimiter = ',')]
+    pub port: Vec<u16>,
+    /// tcp, udp or icmp
+    #[arg(long, value_parser = protocol, value_delimiter = ',')]
+    pub proto: Vec<Protocol>,
+    /// DNS questions for a name that matches, such as '*.svc.cluster.local'
+    #[arg(long, value_name = "GLOB", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub dns_name: Vec<String>,
+    /// Count this range as Service addresses, even where the node has no rules for them
+    #[arg(long, value_name = "CIDR", value_parser = network, value_delimiter = ',')]
+    pub service_cidr: Vec<IpNet>,
+}
+
+impl Select {
+    pub fn selection(&self) -> Selection {
+        Selection {
+            hosts: self.host.clone(),
+            ports: self.port.clone(),
+            protocols: self.proto.clone(),
+            dns_names: self.dns_name.clone(),
+            service_cidrs: self.service_cidr.clone(),
+        }
+    }
+}
+
+#[derive(clap::Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Output")]
+pub struct Output {
+    /// Print one JSON object a line
+    #[arg(long)]
+    pub json: bool,
+    /// Show only the flows that failed or were degraded
+    #[arg(long)]
+    pub failed: bool,
+    /// Show every packet's path, for healthy flows too
+    #[arg(long)]
+    pub timelines: bool,
+    /// How long a request may go unanswered before its flow has failed [default: 5s]
+    #[arg(long, value_name = "DURATION", value_parser = timeout)]
+    pub timeout: Option<Duration>,
+}
+
+fn network(text: &str) -> Result<IpNet, &'static str> {
+    let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+    let single = || bare.parse::<IpAddr>().map(IpNet::from);
+    (text.parse().map(|net: IpNet| net.trunc()).or_else(|_| single()))
+        .map_err(|_| "give an IP address such as 10.96.0.10, or a range such as 10.96.0.0/12")
+}
+
+fn port(text: &str) -> Result<u16, &'static str> {
+    text.parse().ok().filter(|&port| port != 0).ok_or("give a number from 1 to 65535")
+}
+
+fn protocol(text: &str) -> Result<Protocol, &'static str> {
+    match &*text.to_ascii_lowercase() {
+        "tcp" => Ok(Protocol::Tcp),
+        "udp" => Ok(Protocol::Udp),
+        "icmp" | "icmp6" | "icmpv6" | "ping" => Ok(Protocol::Icmp),
+        _ => Err("give tcp, udp or icmp"),
+    }
+}
+
+/// A bare number is in seconds.
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
+    (humantime::parse_duration(text).ok().or_else(seconds).filter(|span| !span.is_zero()))
+        .ok_or("give a length of time above zero, such as 500ms, 30s or 5m")
+}
+
+fn timeout(text: &str) -> Result<Duration, &'static str> {
+    Some(duration(text)?).filter(|&span| span <= LONGEST_TIMEOUT).ok_or("give an hour at most")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_taken_as_people_write_them() {
+        assert_eq!(network("10.96.0.10/12"), Ok("10.96.0.0/12".parse().unwrap()));
+        assert_eq!(network("[fd00::a]"), Ok("fd00::a/128".parse().unwrap()));
+        assert_eq!(protocol("UDP"), Ok(Protocol::Udp));
+        assert_eq!(duration("1.5"), Ok(Duration::from_millis(1500)));
+        assert_eq!(duration("2m"), Ok(Duration::from_secs(120)));
+    }
+
+    #[test]
+    fn impossible_values_are_refused() {
+        assert!(port("0").is_err() && network("10.0.0.1:53").is_err());
+        assert!(["0", "0s", "-1", "inf", "NaN"].into_iter().all(|text| duration(text).is_err()));
+        assert!(timeout("100years").is_err());
+    }
+}

@@ -1,0 +1,169 @@
+//! The live stream: the kernel's events, and the answers to what the analysis asks of the node.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::poll::{PollFd, PollFlags, poll};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+
+use super::session::Session;
+use crate::capture::{self, Capture};
+use crate::flow::judge::SETTLE;
+use crate::model::{Answer, Entry, Fact, NodeId, Query, Record, Start};
+use crate::node::{Namespaces, Node};
+
+const THIS_NODE: NodeId = NodeId(0);
+const TICK_MILLIS: u8 = 50;
+/// How long the ring may wait while questions are answered.
+const ANSWERING: Duration = Duration::from_millis(50);
+/// The same at the end, when the ring no longer matters.
+const LAST_ANSWERS: Duration = Duration::from_secs(5);
+/// Past the timeout, the last flows of a command are given this long to be diagnosed.
+const LAST_FINDINGS: Duration = Duration::from_secs(12);
+
+pub struct Live {
+    capture: Capture,
+    node: Node,
+    namespaces: Arc<Namespaces>,
+    start: Start,
+    is_stopped: Arc<AtomicBool>,
+}
+
+impl Live {
+    /// From here on, a signal ends the trace in good order.
+    pub fn attach(
+        namespaces: Arc<Namespaces>,
+        options: &capture::Options,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let is_stopped = Arc::new(AtomicBool::new(false));
+        for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
+            signal_hook::flag::register(signal, is_stopped.clone())?;
+        }
+        let capture = Capture::start(namespaces.clone(), options)?;
+        let system = nix::sys::utsname::uname()?;
+        let start = Start {
+            node: system.nodename().to_string_lossy().into(),
+            kernel: Some(system.release().to_string_lossy().into()),
+            coverage: capture.coverage().clone(),
+            timeout: Some(timeout),
+            selection: options.selection.clone(),
+            clock: None,
+        };
+        Ok(Self { capture, node: Node::new(namespaces.clone()), namespaces, start, is_stopped })
+    }
+
+    pub fn start(&self) -> &Start {
+        &self.start
+    }
+
+    /// The line that scripts wait for.
+    pub fn ready_line(&self) -> String {
+        let Start { node, kernel, coverage, .. } = &self.start;
+        let gaps: Vec<&str> = coverage.missing.iter().map(|gap| &*gap.probe).collect();
+        let coverage = match gaps[..] {
+            [] => "full coverage".into(),
+            [_] | [_, _] => format!("without {}: findings are less exact", gaps.join(" and ")),
+            _ => format!("without {} probes: see `svctrace doctor`", gaps.len()),
+        };
+        format!("Tracing on {node} (Linux {}, {coverage}).", kernel.as_deref().unwrap_or("?"))
+    }
+
+    /// Opens the stream. The nodes' own devices are recorded at once, since another node's flow
+    /// may need them when the recordings are merged.
+    pub fn begin(&mut self, session: &mut Session) -> Result<()> {
+        self.send(session, Record::Start(Box::new(self.start.clone())))?;
+        let is_fenced = self.namespaces.is_fenced();
+        for netns in if is_fenced { self.namespaces.ids() } else { vec![self.namespaces.host()] } {
+            let query = Query::Namespace { netns };
+            let answer = self.node.answer(&query);
+            if matches!(&answer, Answer::Namespace(found) if found.is_host || found.is_node()) {
+                self.send(session, Record::Fact(Box::new(Fact { query, answer })))?;
+            }
+        }
+        session.flush()
+    }
+
+    /// Traces until a signal, the deadline, or `is_done`. After that last one it waits for what
+    /// is still unanswered to be answered or time out.
+    pub fn run(
+        &mut self,
+        session: &mut Session,
+        deadline: Option<Instant>,
+        mut is_done: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let must_stop = |live: &Self, session: &Session| {
+            live.is_stopped.load(Ordering::Relaxed)
+                || session.is_unread()
+                || deadline.is_some_and(|deadline| deadline <= Instant::now())
+        };
+        while !must_stop(self, session) && !is_done() {
+            self.turn(session)?;
+        }
+        let done_at = self.capture.now();
+        let last_chance = done_at + self.start.timeout.unwrap_or_default() + LAST_FINDINGS;
+        while !must_stop(self, session) && self.capture.now() < last_chance {
+            let has_settled = session.analysis.now(THIS_NODE) > done_at + SETTLE;
+            if has_settled && !session.analysis.is_waiting_for_flows_before(done_at) {
+                break;
+            }
+            self.turn(session)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the stream, with the facts that the open flows need.
+    pub fn end(mut self, session: &mut Session) -> Result<()> {
+        let stopped_at = self.capture.now();
+        while self.read(session)? && session.analysis.now(THIS_NODE) < stopped_at {}
+        let (now, began) = (self.capture.now(), Instant::now());
+        loop {
+            session.analysis.prepare_to_end(THIS_NODE, now);
+            if !self.answer(session, LAST_ANSWERS.saturating_sub(began.elapsed()))? {
+                break;
+            }
+        }
+        session.push(Entry { node: THIS_NODE, time: now, record: Record::End })
+    }
+
+    fn turn(&mut self, session: &mut Session) -> Result<()> {
+        let is_behind = self.read(session)?;
+        let has_answered = self.answer(session, ANSWERING)?;
+        session.flush()?;
+        if !is_behind && !has_answered {
+            // A signal interrupts the wait, which is as it should be.
+            let _ = poll(&mut [PollFd::new(self.capture.as_fd(), PollFlags::POLLIN)], TICK_MILLIS);
+        }
+        Ok(())
+    }
+
+    /// Returns whether more events are waiting.
+    fn read(&mut self, session: &mut Session) -> Result<bool> {
+        let mut pushed = Ok(());
+        let is_behind = self.capture.read(|time, record| {
+            if pushed.is_ok() {
+                pushed = session.push(Entry { node: THIS_NODE, time, record });
+            }
+        });
+        pushed.map(|()| is_behind)
+    }
+
+    /// Returns whether there was anything to answer.
+    fn answer(&mut self, session: &mut Session, budget: Duration) -> Result<bool> {
+        let (began, mut has_answered) = (Instant::now(), false);
+        while began.elapsed() < budget
+            && let Some((_, query)) = session.analysis.next_query()
+        {
+            let answer = self.node.answer(&query);
+            self.send(session, Record::Fact(Box::new(Fact { query, answer })))?;
+            has_answered = true;
+        }
+        Ok(has_answered)
+    }
+
+    fn send(&self, session: &mut Session, record: Record) -> Result<()> {
+        session.push(Entry { node: THIS_NODE, time: self.capture.now(), record })
+    }
+}

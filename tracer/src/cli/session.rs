@@ -1,0 +1,157 @@
+//! Takes a stream through the analysis to every output that was asked for.
+
+use std::io::{self, BufWriter, Stdout, Write};
+
+use anyhow::Result;
+
+use super::args::Output;
+use super::record::Recording;
+use super::{Outcome, say, unless_unread};
+use crate::analysis::{self, Analysis, DEFAULT_TIMEOUT, Update};
+use crate::model::select::Selection;
+use crate::model::{Entry, Record, Start};
+use crate::view::terminal::Page;
+use crate::view::{Json, StatusLine, Summary, Terminal, View};
+
+pub struct Session {
+    pub analysis: Analysis,
+    /// Absent when a recording goes to standard output, and once its reader has gone.
+    view: Option<Box<dyn View>>,
+    out: BufWriter<Stdout>,
+    is_unread: bool,
+    recording: Option<Recording>,
+    status: Option<StatusLine>,
+    summary: Summary,
+    observations: u64,
+    has_selector: bool,
+    /// How many more nodes that start in the stream were named at the beginning.
+    announced: usize,
+}
+
+impl Session {
+    /// `nodes` are those that are known before the stream is read.
+    pub fn begin(
+        output: &Output,
+        selection: Selection,
+        recording: Option<Recording>,
+        nodes: &[Start],
+    ) -> Result<Self> {
+        let view: Box<dyn View> = match output.json {
+            true => Box::new(Json { hide_healthy: output.failed }),
+            false => Box::new(Terminal::new(Page::of_stdout(), output.timelines, output.failed)),
+        };
+        let timeout = output.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let timelines = (output.json || output.timelines) && !output.failed;
+        let mut session = Self {
+            has_selector: !selection.is_default(),
+            analysis: Analysis::new(analysis::Options { selection, timeout, timelines }),
+            view: (!recording.as_ref().is_some_and(Recording::takes_stdout)).then_some(view),
+            out: BufWriter::with_capacity(1 << 16, io::stdout()),
+            is_unread: false,
+            recording,
+            status: None,
+            summary: Summary::default(),
+            observations: 0,
+            announced: nodes.len(),
+        };
+        session.show(|view, out| view.begin(out, nodes))?;
+        Ok(session)
+    }
+
+    pub fn show_status(&mut self) {
+        self.status = StatusLine::new();
+    }
+
+    /// Nobody reads the results any more.
+    pub fn is_unread(&self) -> bool {
+        self.is_unread
+    }
+
+    pub fn warn(&mut self, warning: &str) {
+        self.status.iter_mut().for_each(StatusLine::wipe);
+        say(format_args!("warning: {warning}"));
+    }
+
+    pub fn push(&mut self, entry: Entry) -> Result<()> {
+        match &entry.record {
+            Record::Observation(_) => self.observations += 1,
+            Record::Loss(loss) => {
+                self.summary.lost_events = self.summary.lost_events.saturating_add(loss.events);
+            }
+            Record::Start(_) if self.announced > 0 => self.announced -= 1,
+            Record::Start(start) => self.show(|view, out| view.add_node(out, start))?,
+            _ => {}
+        }
+        let placement = self.analysis.push(&entry);
+        if let Some(recording) = &mut self.recording {
+            recording.push(entry, placement)?;
+        }
+        self.analysis.take_updates().into_iter().try_for_each(|update| self.take(&update))
+    }
+
+    fn take(&mut self, update: &Update) -> Result<()> {
+        if let Some(recording) = &mut self.recording {
+            recording.take(update)?;
+        }
+        match update {
+            Update::Early(report) => self.show(|view, out| view.early(out, report)),
+            Update::Final(report) => {
+                self.summary.add(report);
+                self.show(|view, out| view.flow(out, report))
+            }
+            Update::Unselected(_) => Ok(()),
+        }
+    }
+
+    /// For a live stream: shows what has been concluded so far.
+    pub fn flush(&mut self) -> Result<()> {
+        if !self.out.buffer().is_empty() {
+            self.status.iter_mut().for_each(StatusLine::wipe);
+            self.show(|_, out| out.flush())?;
+        }
+        if let Some(status) = &mut self.status {
+            status.draw(self.observations, &self.summary.counts);
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<Outcome> {
+        self.status = None;
+        let summary = std::mem::take(&mut self.summary);
+        self.show(|view, out| view.end(out, &summary).and_then(|()| out.flush()))?;
+        if summary.counts.flows == 0 && !self.is_unread {
+            say(self.why_no_flows());
+        }
+        self.recording.map(Recording::finish).transpose()?;
+        Ok(if summary.counts.failed > 0 { Outcome::SomeFlowFailed } else { Outcome::NoFailure })
+    }
+
+    fn show(
+        &mut self,
+        write: impl FnOnce(&mut dyn View, &mut dyn Write) -> io::Result<()>,
+    ) -> Result<()> {
+        let Some(view) = &mut self.view else { return Ok(()) };
+        let written = write(view.as_mut(), &mut self.out);
+        if written.is_err() {
+            (self.view, self.is_unread) = (None, true);
+        }
+        unless_unread(written)
+    }
+
+    fn why_no_flows(&self) -> &'static str {
+        match (self.observations, self.has_selector) {
+            (_, true) => {
+                "Nothing matched. Repeat the failure while tracing on the client's node, and check \
+                 the selectors: different ones must all hold. `svctrace doctor` says what this node hides."
+            }
+            (0, false) => {
+                "No packet was seen. Repeat the failure while tracing on the client's node, and \
+                 check that --netns, if given, includes the node's own namespace."
+            }
+            (_, false) => {
+                "There were packets, but no DNS, no Service traffic and no failure. Add --host, \
+                 --port or --proto to see other healthy flows."
+            }
+        }
+    }
+}

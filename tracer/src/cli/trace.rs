@@ -1,0 +1,84 @@
+//! `svctrace trace`.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::args::{self, Output, Select};
+use super::child::{self, Child};
+use super::live::Live;
+use super::session::Session;
+use super::{Outcome, record, say};
+use crate::analysis::DEFAULT_TIMEOUT;
+use crate::capture::{self, DEFAULT_RING_SIZE};
+use crate::node::Namespaces;
+
+const EXAMPLES: &str = "\
+With no selector: all DNS, all Service traffic, and any other new flow that fails.
+
+Examples:
+  sudo svctrace trace --port 53
+  sudo svctrace trace --host 10.96.0.10 --failed -w dns.pcapng
+  sudo svctrace trace --json -- dig @10.96.0.10 kubernetes.default.svc.cluster.local";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+#[group(id = "trace")]
+pub struct Args {
+    /// Attach, read and record in these network namespaces only; may repeat
+    #[arg(long, value_name = "NAME|PATH|PID")]
+    netns: Vec<String>,
+    /// Stop after this long, such as 30s or 5m
+    #[arg(long, value_parser = args::duration)]
+    duration: Option<Duration>,
+    /// The size of the buffer between the kernel and svctrace
+    #[arg(long, value_name = "BYTES", hide = true, value_parser = clap::value_parser!(u32).range(1 << 16..=1 << 30))]
+    ring_size: Option<u32>,
+    /// Run this once attached, wait for its last answers, and stop
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    select: Select,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    record: record::Args,
+}
+
+pub fn run(args: Args) -> Result<Outcome> {
+    args.record.check(&args.output)?;
+    args.command.first().map(|program| child::check(program.as_ref())).transpose()?;
+    capture::check_capabilities()?;
+    let namespaces = Arc::new(Namespaces::discover(&args.netns)?);
+    let options = capture::Options {
+        selection: args.select.selection(),
+        snaplen: args.record.snaplen.unwrap_or(0),
+        ring_size: args.ring_size.map_or(DEFAULT_RING_SIZE, u32::next_power_of_two),
+        verbose: log::log_enabled!(log::Level::Debug),
+    };
+    let mut live =
+        Live::attach(namespaces, &options, args.output.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
+    let recording = args.record.create(&options.selection)?;
+    let nodes = std::slice::from_ref(live.start());
+    let mut session = Session::begin(&args.output, options.selection, recording, nodes)?;
+    live.begin(&mut session)?;
+
+    let is_open_ended = args.command.is_empty() && args.duration.is_none();
+    say(format_args!(
+        "{}{}",
+        live.ready_line(),
+        if is_open_ended { " Ctrl-C to stop." } else { "" }
+    ));
+    let deadline = args.duration.and_then(|duration| Instant::now().checked_add(duration));
+    let is_stdout_taken = args.output.json || args.record.takes_stdout();
+    let spawn = |(program, arguments)| Child::spawn(program, arguments, is_stdout_taken);
+    let mut child = args.command.split_first().map(spawn).transpose()?;
+    if child.is_none() {
+        session.show_status();
+    }
+    live.run(&mut session, deadline, || child.as_mut().is_some_and(Child::has_exited))?;
+    live.end(&mut session)?;
+    session.finish()
+}

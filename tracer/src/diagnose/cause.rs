@@ -1,0 +1,92 @@
+//! What a cause consists of, and how its function words a finding.
+
+use super::case::{Case, sentence};
+use crate::model::report::{Certainty, Finding};
+use crate::model::rule::Rule;
+
+pub struct Cause {
+    /// Scripts depend on it, so it never changes.
+    pub name: &'static str,
+    /// One line, for lists.
+    pub title: &'static str,
+    /// This and the next two are the page of `svctrace explain`.
+    pub happens: &'static str,
+    pub evidence: &'static str,
+    pub remedy: &'static str,
+    /// Gives a finding only if the evidence shows this cause.
+    pub diagnose: fn(&Case) -> Option<Draft>,
+}
+
+impl Cause {
+    pub fn page(&self) -> [(&'static str, &'static str); 3] {
+        [
+            ("What happens", self.happens),
+            ("How svctrace knows", self.evidence),
+            ("What to do", self.remedy),
+        ]
+    }
+}
+
+/// Causes that are listed together.
+pub struct Family {
+    pub name: &'static str,
+    pub causes: &'static [&'static Cause],
+}
+
+/// A finding that does not know its cause's name yet.
+pub struct Draft(Finding);
+
+impl Draft {
+    pub fn new(is_proven: bool, headline: impl Into<String>, summary: impl AsRef<str>) -> Self {
+        Self(Finding {
+            cause: "",
+            certainty: if is_proven { Certainty::Proven } else { Certainty::Likely },
+            headline: headline.into(),
+            summary: sentence(summary),
+            evidence: Vec::new(),
+            fix: String::new(),
+            commands: Vec::new(),
+            rule: None,
+        })
+    }
+
+    pub fn proven(headline: impl Into<String>, summary: impl AsRef<str>) -> Self {
+        Self::new(true, headline, summary)
+    }
+
+    pub fn likely(headline: impl Into<String>, summary: impl AsRef<str>) -> Self {
+        Self::new(false, headline, summary)
+    }
+
+    pub fn because(mut self, evidence: impl Into<String>) -> Self {
+        self.0.evidence.push(evidence.into());
+        self
+    }
+
+    /// Takes an `Option` as well as a list.
+    pub fn and(mut self, evidence: impl IntoIterator<Item = String>) -> Self {
+        self.0.evidence.extend(evidence);
+        self
+    }
+
+    pub fn fix(mut self, advice: impl AsRef<str>) -> Self {
+        self.0.fix = sentence(advice);
+        self
+    }
+
+    /// Commands that apply the fix.
+    pub fn run(mut self, commands: impl IntoIterator<Item = String>) -> Self {
+        self.0.commands.extend(commands);
+        self
+    }
+
+    pub fn blaming(mut self, rule: &Rule) -> Self {
+        self.0.rule = Some(rule.clone());
+        self
+    }
+
+    pub(super) fn into_finding(mut self, cause: &Cause, flow: String) -> Finding {
+        self.0.evidence.insert(0, flow);
+        Finding { cause: cause.name, ..self.0 }
+    }
+}

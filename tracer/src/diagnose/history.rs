@@ -1,0 +1,86 @@
+//! A little about each recent flow, for the causes that show only across flows.
+
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+use std::net::IpAddr;
+
+use crate::flow::judge;
+use crate::model::flow::{Flow, FlowId};
+use crate::model::packet::Dns;
+use crate::model::trip::{Role, Sighting};
+use crate::model::{NodeId, Protocol, Timestamp, Tuple};
+
+const MOST_FLOWS: usize = 4096;
+
+#[derive(Clone, Debug)]
+pub struct Brief {
+    pub id: FlowId,
+    pub began: Timestamp,
+    pub protocol: Protocol,
+    pub asked: Tuple,
+    /// The request's addresses where it was last seen.
+    pub sent: Tuple,
+    /// The reply addresses of its conntrack entry.
+    pub expected_reply: Option<Tuple>,
+    pub was_answered: bool,
+    /// The outer addresses of the tunnel that the request took.
+    pub tunnel: Option<(IpAddr, IpAddr)>,
+    /// The node that saw the request first, and the one that saw its reply first.
+    pub client_node: NodeId,
+    pub server_node: Option<NodeId>,
+    pub question: Option<u64>,
+    pub answer: Option<Dns>,
+}
+
+impl Brief {
+    pub fn of(flow: &Flow) -> Option<Self> {
+        let request = flow.first_request()?;
+        let outer = request.sightings.iter().find_map(Sighting::tunnel).map(|tunnel| tunnel.tuple);
+        Some(Self {
+            id: flow.id,
+            began: flow.began(),
+            protocol: flow.protocol,
+            asked: flow.asked(),
+            sent: request.last().tuple(),
+            expected_reply: request
+                .sightings
+                .iter()
+                .rev()
+                .find_map(Sighting::conntrack)
+                .map(|it| it.reply),
+            was_answered: judge::is_answered(flow),
+            tunnel: outer.map(|outer| (outer.src.ip(), outer.dst.ip())),
+            client_node: request.first().node,
+            server_node: flow.trips_of(Role::Reply).next().map(|reply| reply.first().node),
+            question: question_hash(flow),
+            answer: flow.answer.map(|(header, _)| header),
+        })
+    }
+}
+
+pub fn question_hash(flow: &Flow) -> Option<u64> {
+    flow.question
+        .as_ref()
+        .map(|question| foldhash::quality::FixedState::default().hash_one(question))
+}
+
+#[derive(Default)]
+pub struct History {
+    briefs: VecDeque<Brief>,
+}
+
+impl History {
+    /// A flow may be noted twice: when it is new, and when it has been answered.
+    pub fn note(&mut self, brief: Brief) {
+        if self.briefs.len() == MOST_FLOWS {
+            self.briefs.pop_front();
+        }
+        self.briefs.push_back(brief);
+    }
+
+    /// The other flows, the latest first.
+    pub fn beside(&self, flow: &Flow) -> impl Iterator<Item = &Brief> + Clone {
+        let own = flow.id;
+        self.briefs.iter().rev().filter(move |brief| brief.id != own)
+    }
+}

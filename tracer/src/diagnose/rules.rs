@@ -1,0 +1,234 @@
+//! Asks which netfilter rule acted on a packet, and puts the answer in words.
+
+use std::net::SocketAddr;
+
+use compact_str::CompactString;
+
+use super::case::{Case, ask};
+use super::facts::FactStore;
+use crate::model::flow::Flow;
+use crate::model::observation::{ConntrackState, Drop, Tracking};
+use crate::model::packet::{Body, Tcp, TunnelKind};
+use crate::model::rule::{Action, Hook, PacketState, Rule, RuleQuery, RuleSearch, RuleSite};
+use crate::model::trip::{Sighting, Trip};
+use crate::model::{Event, Protocol, Tuple};
+
+/// The kernel's own account of a rule that did `action` to the packet in that namespace.
+pub fn hit<'a>(
+    trip: &'a Trip,
+    near: &Sighting,
+    action: Action,
+) -> Option<(&'a Sighting, &'a RuleSite)> {
+    trip.within(near.place()).find_map(|at| match &at.seen.event {
+        Event::Rule(hit)
+            if hit.action == action && at.tunnel().is_some() == near.tunnel().is_some() =>
+        {
+            Some((at, &hit.site))
+        }
+        _ => None,
+    })
+}
+
+/// The packet as it is at this sighting, on hooks and devices still to be filled in.
+fn query(at: &Sighting, action: Action, site: Option<&RuleSite>) -> RuleQuery {
+    let entry = at.seen.tracking.entry();
+    let is_outer = at.tunnel().is_some();
+    let icmp_type = match (&at.packet.body, at.tuple().src.is_ipv6()) {
+        (Body::Echo { reply, .. }, false) => Some(if *reply { 0 } else { 8 }),
+        (Body::Echo { reply, .. }, true) => Some(128 + u8::from(*reply)),
+        (Body::IcmpError(error), _) => Some(error.icmp_type),
+        _ => None,
+    };
+    RuleQuery {
+        netns: at.seen.netns,
+        action,
+        translated_to: None,
+        site: site.cloned(),
+        hooks: site.and_then(|site| site.hook).into_iter().collect(),
+        protocol: if is_outer { Protocol::Udp } else { at.packet.protocol },
+        protocol_number: at
+            .tunnel()
+            .filter(|tunnel| tunnel.kind == TunnelKind::Ipip)
+            .map(|_| if at.tuple().src.is_ipv6() { 41 } else { 4 }),
+        tuple: at.outer_tuple(),
+        tcp_flags: at.packet.tcp().filter(|_| !is_outer).map(|tcp| tcp.flags),
+        icmp_type: icmp_type.filter(|_| !is_outer),
+        length: Some(at.tunnel().map_or(at.packet.length, |tunnel| tunnel.length)),
+        input: site.map(|site| site.input.clone()),
+        output: site.map(|site| site.output.clone()),
+        mark: Some(at.seen.mark),
+        state: match &at.seen.tracking {
+            Tracking::Unknown => None,
+            Tracking::None => Some(PacketState::Invalid),
+            Tracking::Untracked => Some(PacketState::Untracked),
+            Tracking::Entry(entry) => Some(PacketState::Tracked(entry.state)),
+        },
+        status: entry.map(|entry| entry.status),
+        original: entry.map(|entry| entry.original),
+    }
+}
+
+/// The hooks that the function above netfilter runs.
+fn hooks_of(drop: &Drop) -> Vec<Hook> {
+    const CALLERS: [(Hook, &[&str]); 5] = [
+        (
+            Hook::Prerouting,
+            &["ip_rcv", "ipv6_rcv", "ip_sublist_rcv", "ip6_sublist_rcv", "br_nf_pre_routing"],
+        ),
+        (Hook::Input, &["ip_local_deliver", "ip6_input"]),
+        (Hook::Forward, &["ip_forward", "ip6_forward", "br_nf_forward_ip", "br_nf_forward"]),
+        (Hook::Output, &["__ip_local_out", "ip_local_out", "__ip6_local_out", "ip6_xmit"]),
+        (Hook::Postrouting, &["ip_output", "ip6_output", "br_nf_post_routing"]),
+    ];
+    match CALLERS.iter().find(|(_, callers)| callers.contains(&&*drop.caller)) {
+        Some(&(hook, _)) => vec![hook],
+        None if drop.arrived_on == 0 => vec![Hook::Output, Hook::Postrouting, Hook::Egress],
+        None => vec![
+            Hook::Ingress,
+            Hook::Prerouting,
+            Hook::Input,
+            Hook::Forward,
+            Hook::Postrouting,
+            Hook::Egress,
+        ],
+    }
+}
+
+/// The hook on which the packet was dropped, if that is known.
+pub fn hook_of(drop: &Drop) -> Option<Hook> {
+    match hooks_of(drop)[..] {
+        [only] => Some(only),
+        _ => drop.rule.as_ref()?.hook,
+    }
+}
+
+/// The rules that can have made this netfilter drop.
+pub fn behind_drop<'a>(case: &Case<'a>, trip: &Trip) -> Option<&'a RuleSearch> {
+    let (at, drop) = trip.fatal_drop().filter(|(_, drop)| drop.is_netfilter())?;
+    if let Some((at, site)) = hit(trip, at, Action::Reject) {
+        return ask!(case, at.place(), Rule(Box::new(query(at, Action::Reject, Some(site)))));
+    }
+    let hooks = hooks_of(drop);
+    // A site on another hook is left over from earlier in the packet's way.
+    let site =
+        drop.rule.as_ref().filter(|site| site.hook.is_some_and(|hook| hooks.contains(&hook)));
+    let mut asked = query(at, Action::Drop, site);
+    if site.is_none() {
+        let namespace = case.namespace(at.place())?;
+        let name = |index| namespace.ip_link(index).map(|link| CompactString::from(&link.name));
+        asked.input = if drop.arrived_on == 0 {
+            Some(CompactString::default())
+        } else {
+            name(drop.arrived_on)
+        };
+        asked.output = match (&hooks[..], &drop.route) {
+            ([Hook::Prerouting | Hook::Input], _) => Some(CompactString::default()),
+            (_, route) => route.as_ref().map(|route| route.device.name.clone()),
+        };
+        asked.hooks = hooks;
+    }
+    ask!(case, at.place(), Rule(Box::new(asked)))
+}
+
+/// For a rule that acts before routing, asked about at a sighting that may be after it.
+fn early_query(trip: &Trip, near: &Sighting, action: Action, store: &FactStore) -> RuleQuery {
+    if let Some((at, site)) = hit(trip, near, action) {
+        return query(at, action, Some(site));
+    }
+    let arrival = trip.within(near.place()).rfind(|at| at.is_receive() && at.time <= near.time);
+    let link = arrival.and_then(|at| store.namespace(at.place())?.ip_link(at.seen.device.index));
+    RuleQuery {
+        hooks: vec![if arrival.is_some() { Hook::Prerouting } else { Hook::Output }],
+        input: link.map(|link| link.name.as_str().into()),
+        mark: None,
+        state: None,
+        status: None,
+        ..query(near, action, None)
+    }
+}
+
+pub fn behind_notrack<'a>(case: &Case<'a>, at: &Sighting) -> Option<&'a RuleSearch> {
+    case.namespace(at.place())?;
+    ask!(
+        case,
+        at.place(),
+        Rule(Box::new(early_query(case.trip, at, Action::Notrack, case.facts.store)))
+    )
+}
+
+/// Which rule translates a new flow like this one. It leaves out what differs between such flows,
+/// so that one answer serves them all.
+pub fn dnat_query(flow: &Flow, at: &Sighting, store: &FactStore) -> Option<Box<RuleQuery>> {
+    store.namespace(at.place())?;
+    let request = flow.first_request()?;
+    let before = at.conntrack().map_or(flow.asked(), |entry| entry.original);
+    let tuple = Tuple { src: SocketAddr::new(before.src.ip(), 0), dst: before.dst };
+    Some(Box::new(RuleQuery {
+        translated_to: at
+            .conntrack()
+            .filter(|entry| entry.translates_destination())
+            .map(|entry| entry.reply.src),
+        tuple,
+        original: Some(tuple),
+        tcp_flags: request.tcp().map(|_| Tcp::SYN),
+        length: None,
+        status: None,
+        state: Some(PacketState::Tracked(ConntrackState::New)),
+        ..early_query(request, at, Action::Dnat, store)
+    }))
+}
+
+/// Such as "rule 3 (handle 12) of chain FORWARD in table ip filter (iptables-nft)".
+pub fn name(rule: &Rule) -> String {
+    let which = match (rule.position, rule.handle) {
+        (Some(position), Some(handle)) => format!("rule {position} (handle {handle})"),
+        (Some(position), None) => format!("rule {position}"),
+        (None, _) => "the policy".into(),
+    };
+    let Rule { chain, family, table, backend, .. } = rule;
+    format!("{which} of chain {chain} in table {family} {table} ({})", backend.name())
+}
+
+/// All that there is to know of a rule, a line each.
+pub fn evidence(rule: &Rule) -> Vec<String> {
+    let mut lines = vec![format!("{}: {}", name(rule), rule.text)];
+    lines.extend(rule.comment.iter().map(|comment| format!("its comment is \"{comment}\"")));
+    lines.extend(rule.element.iter().map(|element| {
+        let comment = element.comment.as_ref().map(|comment| format!(", commented \"{comment}\""));
+        format!(
+            "the element of map {} that decided is {}{}",
+            element.map,
+            element.text,
+            comment.unwrap_or_default()
+        )
+    }));
+    if rule.path.len() > 1 {
+        lines.push(format!("the packet came there by {}", rule.path.join(" → ")));
+    }
+    lines.push(format!("list it with: {}", rule.list_command));
+    lines
+}
+
+/// The one rule that can have done it.
+pub fn sole(search: &RuleSearch) -> Option<&Rule> {
+    match &search.candidates[..] {
+        [only] => Some(only),
+        _ => None,
+    }
+}
+
+/// Why a rule is only likely, and what else the reader should know of the ruleset.
+pub fn caveats(case: &Case, at: &Sighting, search: &RuleSearch) -> Vec<String> {
+    let mut lines = Vec::new();
+    if search.rewritten {
+        lines.push("the rule that acted has been replaced since; this is its successor".into());
+    } else if !search.confirmed && !case.has_probe(at.node, "__nf_conntrack_confirm") {
+        lines.push("without kprobes the kernel cannot name the rule; the ruleset was evaluated for this packet".into());
+    }
+    let has = |name| search.backends.iter().any(|backend| backend.name() == name);
+    if has("iptables-legacy") && search.backends.len() > 1 {
+        let backends = super::case::list(search.backends.iter().map(|backend| backend.name()));
+        lines.push(format!("both {backends} hold rules here; each one's tool shows only its own"));
+    }
+    lines
+}

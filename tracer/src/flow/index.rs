@@ -1,0 +1,101 @@
+//! The keys by which a packet finds its flow.
+
+use std::net::{IpAddr, SocketAddr};
+
+use foldhash::HashMap;
+
+use crate::model::flow::FlowId;
+use crate::model::trip::{Place, Sighting};
+use crate::model::{Packet, Protocol, Tuple};
+
+/// A hash of what it stands for. Sixty-four bits make a clash among the open flows negligible,
+/// and keep the table small and quick.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key(u64);
+
+impl Key {
+    fn of(value: impl std::hash::Hash) -> Self {
+        Self(std::hash::BuildHasher::hash_one(&foldhash::quality::FixedState::default(), value))
+    }
+
+    /// A request's addresses. A DNS flow is told from others on the same socket by its id.
+    pub fn conversation(
+        at: &Sighting,
+        protocol: Protocol,
+        request: Tuple,
+        id: Option<u16>,
+    ) -> Self {
+        let (src, dst) = (number(request.src), number(request.dst));
+        Self::of((0u8, protocol, src, dst, id, scope(at, request.src.ip())))
+    }
+
+    /// For a reply from an address that was never asked.
+    pub fn client(at: &Sighting, protocol: Protocol, client: SocketAddr, id: Option<u16>) -> Self {
+        Self::of((1u8, protocol, number(client), id, scope(at, client.ip())))
+    }
+
+    pub fn packet(fingerprint: u64) -> Self {
+        Self(fingerprint)
+    }
+
+    pub fn fragment(id: u32) -> Self {
+        Self::of((2u8, id))
+    }
+
+    /// A resolver asks again with the same id from a new port, or with a new id from the same one.
+    pub fn retries(at: &Sighting, question: &impl std::hash::Hash) -> Option<[Self; 2]> {
+        let (Tuple { src, dst }, id) = (at.tuple(), at.packet.dns()?.id);
+        let asked = Self::of((src.ip(), number(dst), question, scope(at, src.ip())));
+        Some([Self::of((3u8, asked, id)), Self::of((4u8, asked, src.port()))])
+    }
+}
+
+fn number(address: SocketAddr) -> (u128, u16) {
+    match address.ip() {
+        IpAddr::V4(ip) => (ip.to_bits().into(), address.port()),
+        IpAddr::V6(ip) => (ip.to_bits(), address.port()),
+    }
+}
+
+/// Every namespace has its own loopback addresses.
+fn scope(at: &Sighting, address: IpAddr) -> Option<Place> {
+    address.is_loopback().then(|| at.place())
+}
+
+/// The id of a packet's fragments, whether it is the tunnel's packet or its own that was cut up.
+pub fn fragment_id(packet: &Packet) -> Option<u32> {
+    packet
+        .tunnel
+        .as_ref()
+        .and_then(|tunnel| tunnel.fragment)
+        .or(packet.fragment)
+        .map(|part| part.id)
+}
+
+#[derive(Default)]
+pub struct Index {
+    flows: HashMap<Key, FlowId>,
+}
+
+impl Index {
+    pub fn get(&self, key: Key) -> Option<FlowId> {
+        self.flows.get(&key).copied()
+    }
+
+    /// The newest flow takes a key over. `owned` remembers it for [`Self::forget`].
+    pub fn add(&mut self, key: Key, id: FlowId, owned: &mut Vec<Key>) {
+        if self.flows.insert(key, id) != Some(id) {
+            owned.push(key);
+        }
+    }
+
+    pub fn forget(&mut self, id: FlowId, keys: impl IntoIterator<Item = Key>) {
+        for key in keys {
+            if let std::collections::hash_map::Entry::Occupied(entry) = self.flows.entry(key)
+                && *entry.get() == id
+            {
+                entry.remove();
+            }
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! DNS over UDP, other UDP, and ping.
+
+use std::time::Duration;
+
+use super::{
+    AMBIGUOUS, BEGAN_BEFORE, Clock, EARLY, FELT, ONE_WAY, Outcome, Wait, defect, trouble_of,
+};
+use crate::flow::reply::{ClientSide, Source};
+use crate::model::Protocol;
+use crate::model::flow::{Flow, Symptom, Trouble};
+use crate::model::packet::{Body, IcmpKind};
+use crate::model::report::Verdict;
+use crate::model::trip::{Role, Trip};
+
+/// Longer than the gap between two pings, and than the kernel's sampling of a UDP stream.
+const SHORTEST_IDLE: Duration = Duration::from_millis(2500);
+
+pub fn is_usable(flow: &Flow, side: &ClientSide, reply: &Trip) -> bool {
+    is_unwanted(flow, side, reply) && lateness(flow, reply) < FELT
+        || defect(flow, Some(side), reply).is_none() && side.has_arrived(reply)
+}
+
+/// A correct reply found the client's socket closed. A resolver that asks several servers at once
+/// does that to all but the first.
+fn is_unwanted(flow: &Flow, side: &ClientSide, reply: &Trip) -> bool {
+    reply
+        .fatal_drop()
+        .is_some_and(|(at, drop)| drop.is_no_socket() && at.tuple() == flow.asked().reversed())
+        && side.source(reply) == Source::Right
+}
+
+fn lateness(flow: &Flow, reply: &Trip) -> Duration {
+    let asked = flow.trips_of(Role::Request).rfind(|request| request.began() <= reply.began());
+    asked.map_or(Duration::ZERO, |request| reply.began() - request.began())
+}
+
+fn sequence(trip: &Trip) -> Option<u16> {
+    match trip.first().packet.body {
+        Body::Echo { sequence, .. } => Some(sequence),
+        _ => None,
+    }
+}
+
+pub fn waits(flow: &Flow, side: Option<&ClientSide>) -> Vec<Wait> {
+    let mut waits = vec![Wait::None; flow.trips.len()];
+    let Some(side) = side else { return waits };
+    let mut replies: Vec<&Trip> = Vec::new();
+    for (at, trip) in flow.trips.iter().enumerate().rev() {
+        if trip.is(Role::Reply) && is_usable(flow, side, trip) {
+            replies.push(trip);
+        } else if trip.is(Role::Request) {
+            let reply = replies.iter().rfind(|reply| sequence(reply) == sequence(trip));
+            let after = trip.answered_after.or(reply.map(|reply| reply.last().time - trip.began()));
+            waits[at] = after.map_or(Wait::Open, Wait::Answered);
+        }
+    }
+    waits
+}
+
+pub fn judge(flow: &Flow, clock: Clock) -> Outcome {
+    let idle_at = flow.last_active() + clock.timeout.max(SHORTEST_IDLE);
+    let Some(side) = ClientSide::of(flow) else {
+        return Outcome::unknown(BEGAN_BEFORE, (!flow.is_dns).then_some(idle_at));
+    };
+    let waits = waits(flow, Some(&side));
+    let mut outcome = match flow.protocol {
+        Protocol::Udp if flow.is_dns => question(flow, &side, &waits, clock),
+        Protocol::Udp => conversation(flow, &side, &waits, clock),
+        _ => ping(flow, &side, &waits, clock),
+    };
+    if !flow.is_dns && outcome.verdict != Verdict::Failed {
+        outcome.until = Some(outcome.until.map_or(idle_at, |until| until.min(idle_at)));
+    }
+    outcome.latency = waits.iter().find_map(|wait| wait.answered_after());
+    let is_ambiguous = |reply| side.source(reply) == Source::Ambiguous;
+    if outcome.verdict == Verdict::Ok && flow.trips_of(Role::Reply).any(is_ambiguous) {
+        return Outcome::unknown(AMBIGUOUS, outcome.until);
+    }
+    outcome
+}
+
+/// As [`trouble_of`], but a reply that went astray is a better lead than its request.
+fn trouble(flow: &Flow, side: &ClientSide, request: usize, clock: Clock) -> Trouble {
+    let found = trouble_of(flow, Some(side), request, clock);
+    let mut later = flow.trips.iter().enumerate().skip(request);
+    match found.symptom {
+        Symptom::Dropped if is_unwanted(flow, side, &flow.trips[found.trip]) => {
+            Trouble { symptom: Symptom::Late, ..found }
+        }
+        Symptom::Unanswered => later
+            .find(|(_, trip)| trip.is(Role::Reply) && !side.has_arrived(trip))
+            .map_or(found, |(trip, _)| Trouble { trip, ..found }),
+        _ => found,
+    }
+}
+
+fn question(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Outcome {
+    let first = waits.iter().position(|wait| *wait != Wait::None).unwrap_or(0);
+    let asked_at = flow.trips[first].began();
+    let Some(after) = waits[first].answered_after() else {
+        let trouble = trouble(flow, side, first, clock);
+        let is_refusal = |trip: &Trip| {
+            trip.error().is_some_and(|error| error.kind.is_refusal()) && trip.fatal_drop().is_none()
+        };
+        // The client has been told, so only an immediate retry could still save it.
+        let is_told =
+            flow.trips.last().is_some_and(|last| last.role == Role::Request && is_refusal(last));
+        return match is_told && trouble.symptom.is_observed() {
+            true => Outcome::failed(trouble, Some(flow.last_active() + EARLY)),
+            false => Outcome::stuck(flow, trouble, asked_at, clock),
+        };
+    };
+    let needed_retry = |retry: &Trip| (EARLY..after).contains(&(retry.began() - asked_at));
+    let was_retried = flow.trips_of(Role::Request).any(needed_retry);
+    Outcome::worked(was_retried.then(|| trouble(flow, side, first, clock)), None)
+}
+
+fn ping(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Outcome {
+    let last_answered = waits.iter().rposition(|wait| wait.answered_after().is_some());
+    let mut lost = (0..waits.len()).filter(|&at| waits[at] == Wait::Open);
+    let is_stuck = |&at: &usize| last_answered.is_none_or(|answered| at > answered);
+    let felt = lost.clone().find(|at| !is_stuck(at) && !is_path_discovery(flow, *at));
+    let felt = felt.map(|at| trouble(flow, side, at, clock));
+    let Some(at) = lost.find(is_stuck) else { return Outcome::worked(felt, None) };
+    let stuck = Outcome::stuck(flow, trouble(flow, side, at, clock), flow.trips[at].began(), clock);
+    match stuck.verdict {
+        // One echo in flight says nothing against those that came back.
+        Verdict::Unknown if last_answered.is_some() => {
+            Outcome { is_waiting: true, ..Outcome::worked(felt, stuck.until) }
+        }
+        _ => stuck,
+    }
+}
+
+/// The packet or its reply was too big, and a later one got through.
+fn is_path_discovery(flow: &Flow, at: usize) -> bool {
+    let until_next_request = flow.trips[at + 1..].iter().take_while(|trip| !trip.is(Role::Request));
+    std::iter::once(&flow.trips[at]).chain(until_next_request).any(|trip| {
+        trip.last().is_drop_for("PKT_TOO_BIG")
+            || trip.error().is_some_and(|error| matches!(error.kind, IcmpKind::TooBig { .. }))
+    })
+}
+
+/// Silence alone is no failure here, since much UDP is one-way.
+fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Outcome {
+    let mut stuck: [Option<Trouble>; 2] = [None, None];
+    let (mut felt, mut was_delivered) = (None, false);
+    for (at, trip) in flow.trips.iter().enumerate().filter(|(_, trip)| clock.has_settled(trip)) {
+        let slot = &mut stuck[trip.role as usize];
+        if let Some(error) = trip.error() {
+            let about = flow.trips[..at].iter().rposition(|earlier| earlier.is(trip.role));
+            if let Some(about) =
+                about.filter(|_| error.kind.is_refusal() && trip.role == Role::Request)
+            {
+                slot.get_or_insert(Trouble { trip: about, symptom: Symptom::Refused(at) });
+            }
+        } else if trip.is_continuation() || is_unwanted(flow, side, trip) {
+        } else if let Some(symptom) = defect(flow, Some(side), trip) {
+            slot.get_or_insert(Trouble { trip: at, symptom });
+        } else if got_through(trip, waits[at], side) {
+            was_delivered = true;
+            felt = felt.or(slot.take().filter(|trouble| !is_path_discovery(flow, trouble.trip)));
+        }
+    }
+    if let Some(trouble) = stuck.into_iter().flatten().min_by_key(|trouble| trouble.trip) {
+        return Outcome::stuck(flow, trouble, flow.trips[trouble.trip].began(), clock);
+    }
+    if was_delivered {
+        return Outcome::worked(felt, None);
+    }
+    // A drop for want of a neighbour comes three seconds late, so there is reason to wait.
+    let has_left = flow.trips_of(Role::Request).all(|trip| trip.last().is_transmit());
+    let is_waiting = !has_left && clock.now < clock.deadline(flow.began());
+    Outcome { is_waiting, ..Outcome::unknown(ONE_WAY, None) }
+}
+
+fn got_through(trip: &Trip, wait: Wait, side: &ClientSide) -> bool {
+    match trip.role {
+        Role::Request => trip.last().is_delivery() || wait.answered_after().is_some(),
+        Role::Reply => side.has_arrived(trip),
+    }
+}

@@ -1,0 +1,12 @@
+//! Observations to flows, and how each flow fared. No facts and no wall clock are used here.
+
+mod compact;
+mod dns;
+mod index;
+pub mod judge;
+pub mod reply;
+mod selection;
+mod tracker;
+
+pub use selection::Selector;
+pub use tracker::{Placed, Tracker};

@@ -1,0 +1,142 @@
+//! Whether a reply reached the client, and from the address that the client asked.
+
+use crate::model::flow::Flow;
+use crate::model::packet::Tcp;
+use crate::model::trip::{Sighting, Trip};
+use crate::model::{Event, Protocol, Tuple};
+
+/// What a flow's replies are measured against.
+pub struct ClientSide<'a> {
+    flow: &'a Flow,
+    origin: &'a Sighting,
+    asked: Tuple,
+    /// The client itself is in the origin's namespace.
+    is_local: bool,
+    /// That namespace also did the DNAT, so it undoes it out of sight of any device.
+    translates: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Right,
+    Wrong,
+    /// A capture on a bridge shows a healthy flow just as one at the client shows a broken one.
+    Ambiguous,
+}
+
+impl<'a> ClientSide<'a> {
+    /// `None` if no request was seen.
+    pub fn of(flow: &'a Flow) -> Option<Self> {
+        let request = flow.first_request()?;
+        let (origin, asked) = (request.first(), flow.asked());
+        Some(Self {
+            flow,
+            origin,
+            asked,
+            is_local: request.is_born_here() && !origin.is_plain(),
+            translates: request.within(origin.place()).any(|seen| seen.tuple() != asked),
+        })
+    }
+
+    pub fn source(&self, reply: &Trip) -> Source {
+        let last = reply.last();
+        if last.tuple().src == self.asked.dst || last.tuple().dst.ip() != self.asked.src.ip() {
+            return Source::Right;
+        }
+        // A reply that was right once has been rewritten on purpose, as in direct server return.
+        let was_right = reply.sightings.iter().any(|seen| seen.tuple().src == self.asked.dst);
+        if last.is_plain() {
+            return if was_right { Source::Right } else { self.source_in_plain_capture(reply) };
+        }
+        let is_at_origin = last.place() == self.origin.place();
+        let is_at_socket =
+            last.is_delivery() || last.drop().is_some_and(|drop| drop.is_no_socket());
+        let is_wrong = match self.is_local && is_at_origin {
+            true => is_at_socket || last.is_icmp_arrival() || !self.translates,
+            false => !was_right && (is_at_socket || is_at_origin && last.is_transmit()),
+        };
+        if is_wrong { Source::Wrong } else { Source::Right }
+    }
+
+    fn source_in_plain_capture(&self, reply: &Trip) -> Source {
+        let last = reply.last();
+        if last.node != self.origin.node {
+            return Source::Right;
+        }
+        let objects = |trip: &Trip| match (trip.error(), trip.tcp()) {
+            (Some(error), _) => error.kind.is_refusal() && error.quoted.tuple == last.tuple(),
+            (_, Some(tcp)) => tcp.has(Tcp::RST) && trip.first().tuple() == last.tuple().reversed(),
+            _ => false,
+        };
+        let saw_translation = self.flow.backend() == Some(last.tuple().src);
+        let is_other_sender =
+            self.origin.seen.ethernet.zip(last.seen.ethernet).is_some_and(|(a, b)| a.dst != b.src);
+        let is_at_client = self.origin.is_transmit() && last.is_receive();
+        if self.flow.trips.iter().any(objects) {
+            Source::Wrong
+        } else if saw_translation {
+            // On the client's own host, the source is put right after the capture point.
+            if last.is_receive() { Source::Right } else { Source::Wrong }
+        } else if is_other_sender || is_at_client {
+            Source::Wrong
+        } else {
+            Source::Ambiguous
+        }
+    }
+
+    /// The reply got as near to the client as the trace can follow it.
+    pub fn has_arrived(&self, reply: &Trip) -> bool {
+        let last = reply.last();
+        let is_right = last.tuple().src == self.asked.dst;
+        if last.is_plain() {
+            return reply.sightings.iter().any(|seen| seen.node == self.origin.node);
+        }
+        if last.is_delivery() || last.is_icmp_arrival() {
+            return true;
+        }
+        if last.place() == self.origin.place() {
+            return if self.is_local {
+                is_right || self.translates
+            } else {
+                is_right && last.is_transmit()
+            };
+        }
+        // A program can pass a packet into a pod unseen, and a ping reaches no socket that is probed.
+        let may_be_passed_in = self.flow.protocol == Protocol::Icmp
+            && last.node == self.origin.node
+            && matches!(last.seen.event, Event::Redirect(_));
+        is_right && (may_be_passed_in || !self.is_local && last.is_transmit())
+    }
+}
+
+/// Whether all of a fragmented packet came as far as its first fragment. True for a whole one.
+pub fn is_complete(flow: &Flow, trip: &Trip) -> bool {
+    let last = trip.last();
+    let outer = last.tunnel().and_then(|tunnel| tunnel.fragment);
+    let Some(first) = outer.or(last.packet.fragment).filter(|_| !last.is_delivery()) else {
+        return true;
+    };
+    let mut parts: Vec<_> = fragments_of(flow, trip)
+        .filter_map(|sibling| {
+            let here =
+                sibling.path().rfind(|seen| seen.place() == last.place() && seen.is_hop())?;
+            let part = here.packet.fragment.filter(|part| part.id == first.id)?;
+            sibling.fatal_drop().is_none().then_some((part, here.packet.payload_length))
+        })
+        .collect();
+    parts.sort_by_key(|(part, _)| part.offset);
+    let has_no_gap = parts
+        .windows(2)
+        .all(|pair| u32::from(pair[0].0.offset) + pair[0].1 >= u32::from(pair[1].0.offset));
+    has_no_gap && parts.last().is_some_and(|(part, _)| !part.more)
+}
+
+/// The later fragments of the trip's packet.
+pub fn fragments_of<'a>(flow: &'a Flow, trip: &'a Trip) -> impl Iterator<Item = &'a Trip> {
+    let id = |seen: &Sighting| super::index::fragment_id(&seen.packet);
+    flow.trips.iter().filter(move |other| {
+        other.role == trip.role
+            && other.is_continuation()
+            && trip.sightings.iter().any(|seen| id(seen) == id(other.first()))
+    })
+}

@@ -1,0 +1,432 @@
+//! Puts each sighting into its flow and its trip.
+//!
+//! A packet is recognised by addresses that its flow has had, by its conntrack entry, or by what
+//! it carries, which survives NAT, clones, tunnels and the way to another node. A reply is paired
+//! by the client's side and the DNS id or TCP sequence, since a broken reply has no entry.
+
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::index::{Index, Key, fragment_id};
+use super::{compact, dns};
+use crate::model::flow::{Flow, FlowId};
+use crate::model::packet::{Body, DNS_PORT, Tcp};
+use crate::model::trip::{Role, Sighting, Trip};
+use crate::model::{Event, Packet, Protocol, Tuple};
+
+/// A packet can wait three seconds for a neighbour's address.
+const LONGEST_TRIP: Duration = Duration::from_secs(4);
+/// In a capture that cannot tell devices apart, a copy later than this is a retransmission.
+const LONGEST_HOP: Duration = Duration::from_millis(20);
+/// A routing loop would otherwise make one trip as long as its TTL allows.
+const MOST_SIGHTINGS: usize = 96;
+const MOST_KEYS: usize = 256;
+const RECENT_TRIPS: usize = 16;
+/// How far a reply's acknowledgement may be from the client's last recorded sequence number.
+const SEQUENCE_SLACK: u32 = 1 << 24;
+
+pub struct Placed {
+    pub flow: FlowId,
+    pub role: Role,
+    pub is_new_flow: bool,
+    /// It shows addresses that the flow's earlier sightings did not.
+    pub has_new_addresses: bool,
+}
+
+struct Tracked {
+    flow: Flow,
+    keys: Vec<Key>,
+    /// Of recent trips, whose addresses NAT may still change.
+    packet_keys: Vec<Key>,
+    tuples: Vec<Tuple>,
+    /// It has been reported, and stays only to take in its stragglers.
+    is_closed: bool,
+}
+
+#[derive(Default)]
+pub struct Tracker {
+    flows: HashMap<FlowId, Tracked>,
+    index: Index,
+    last_id: u64,
+    /// Most sightings are of the same packet as the one before.
+    previous: Option<(u64, FlowId, Role)>,
+    sightings: usize,
+}
+
+impl Tracker {
+    pub fn flow(&self, id: FlowId) -> Option<&Flow> {
+        self.flows.get(&id).map(|tracked| &tracked.flow)
+    }
+
+    /// How many sightings are held in memory.
+    pub fn sightings(&self) -> usize {
+        self.sightings
+    }
+
+    /// `None` for a packet that belongs to no flow and cannot start one.
+    pub fn place(&mut self, sighting: Sighting) -> Option<Placed> {
+        let is_broadcast =
+            sighting.seen.ethernet.is_some_and(|ethernet| ethernet.dst.0 == [0xff; 6]);
+        if sighting.packet.is_multicast() || (is_broadcast && sighting.is_hop()) {
+            return None;
+        }
+        let fingerprint = sighting.packet.fingerprint();
+        let found = self.find(&sighting, fingerprint);
+        let (id, role) = match found {
+            Some(found) => found,
+            None => self.open(&sighting)?,
+        };
+        self.previous = Some((fingerprint, id, role));
+        let has_new_addresses = self.add(id, role, sighting, fingerprint)?;
+        Some(Placed { flow: id, role, is_new_flow: found.is_none(), has_new_addresses })
+    }
+
+    /// Keeps just enough of a reported flow to recognise its stragglers.
+    pub fn close(&mut self, id: FlowId) {
+        let Some(tracked) = self.flows.get_mut(&id) else { return };
+        tracked.is_closed = true;
+        self.index.forget(id, tracked.packet_keys.drain(..));
+        self.sightings -= compact::to_first_sighting(&mut tracked.flow);
+    }
+
+    pub fn remove(&mut self, id: FlowId) {
+        if let Some(tracked) = self.flows.remove(&id) {
+            self.sightings -= tracked.flow.sightings().count();
+            self.index.forget(id, tracked.keys.into_iter().chain(tracked.packet_keys));
+        }
+    }
+
+    fn find(&self, sighting: &Sighting, fingerprint: u64) -> Option<(FlowId, Role)> {
+        if let Some((previous, id, role)) = self.previous
+            && previous == fingerprint
+            && let Some(tracked) = self.flows.get(&id)
+            && tracked.tuples.contains(&as_request(sighting.tuple(), role))
+            && tracked.flow.trips.last().is_some_and(|trip| continues(trip, sighting, fingerprint))
+        {
+            return Some((id, role));
+        }
+        match &sighting.packet.body {
+            Body::IcmpError(error) => self.by_addresses(sighting, &error.quoted),
+            Body::Continuation => self.by_fragment(sighting),
+            _ => self
+                .by_addresses(sighting, &sighting.packet)
+                .filter(|&(id, role)| !self.is_superseded(id, role, sighting))
+                .or_else(|| self.by_content(sighting, fingerprint))
+                .or_else(|| self.by_client(sighting))
+                .or_else(|| self.as_retry(sighting)),
+        }
+    }
+
+    fn by_addresses(&self, at: &Sighting, packet: &Packet) -> Option<(FlowId, Role)> {
+        let look_up = |tuple: Tuple, id| {
+            let get = |role| {
+                let key = Key::conversation(at, packet.protocol, as_request(tuple, role), id);
+                self.index.get(key).map(|flow| (flow, role))
+            };
+            get(Role::Request).or_else(|| get(Role::Reply))
+        };
+        let original = at
+            .conntrack()
+            .filter(|_| at.packet.icmp_error().is_none())
+            .map(|entry| if entry.is_reply { entry.reply } else { entry.original });
+        [Some(packet.tuple), original].into_iter().flatten().find_map(|tuple| match packet.dns() {
+            None => look_up(tuple, None),
+            Some(dns) => look_up(tuple, Some(dns.id))
+                .or_else(|| look_up(tuple, None).filter(|(id, _)| !self.flows[id].flow.is_dns)),
+        })
+    }
+
+    /// The addresses are those of an earlier flow, but this packet starts another.
+    fn is_superseded(&self, id: FlowId, role: Role, sighting: &Sighting) -> bool {
+        let Tracked { flow, is_closed, .. } = &self.flows[&id];
+        match &sighting.packet.body {
+            Body::Tcp(tcp) => {
+                let is_same = |opening: &Tcp| opening.is_opening() && opening.seq == tcp.seq;
+                tcp.is_opening() && !flow.trips[0].tcp().is_some_and(is_same)
+            }
+            _ if role == Role::Reply => false,
+            _ if *is_closed => sighting.is_hop(),
+            // A client that always uses one id asks a new question once it has its answer.
+            Body::Udp(Some(_)) if flow.is_dns && flow.answer.is_some() => {
+                !flow
+                    .trips
+                    .iter()
+                    .any(|trip| continues(trip, sighting, sighting.packet.fingerprint()))
+                    && super::judge::is_answered(flow)
+            }
+            _ => false,
+        }
+    }
+
+    fn by_content(&self, sighting: &Sighting, fingerprint: u64) -> Option<(FlowId, Role)> {
+        let id = self.index.get(Key::packet(fingerprint))?;
+        let flow = &self.flows[&id].flow;
+        let trip = flow.trips.iter().rev().find(|trip| continues(trip, sighting, fingerprint))?;
+        let (known, new) = (trip.last(), sighting.tuple());
+        let shares_an_end =
+            trip.sightings.iter().any(|s| s.tuple().src == new.src || s.tuple().dst == new.dst);
+        let is_same_buffer = known.node == sighting.node
+            && known.seen.buffer == sighting.seen.buffer
+            && !known.is_plain();
+        let packet = &sighting.packet;
+        let is_same = match (packet.dns(), &flow.question) {
+            (Some(_), Some(question))
+                if dns::question(sighting).is_some_and(|own| own != *question) =>
+            {
+                false
+            }
+            (Some(_), _) => {
+                packet.has_strong_fingerprint() || shares_an_end || packet.flow_label != 0
+            }
+            _ if packet.has_strong_fingerprint() => true,
+            _ if packet.id != 0 || packet.flow_label != 0 => shares_an_end || is_same_buffer,
+            _ => shares_an_end && is_same_buffer,
+        };
+        // A forwarder that passes a message on unchanged makes a flow of its own.
+        let has_ended =
+            known.node == sighting.node && (known.is_delivery() || known.drop().is_some());
+        (is_same && !has_ended && flow.protocol == packet.protocol).then_some((id, trip.role))
+    }
+
+    fn by_client(&self, sighting: &Sighting) -> Option<(FlowId, Role)> {
+        let packet = &sighting.packet;
+        let get = |id| self.index.get(Key::client(sighting, packet.protocol, packet.tuple.dst, id));
+        let answer_id = packet.dns().filter(|dns| dns.is_response).map(|dns| dns.id);
+        let id = answer_id.and_then(|id| get(Some(id))).or_else(|| get(None))?;
+        let flow = &self.flows[&id].flow;
+        let request = flow.trips_of(Role::Request).next_back()?;
+        let answers = match (&packet.body, &request.first().packet.body) {
+            (Body::Tcp(reply), Body::Tcp(request)) => {
+                let ahead = reply.ack.wrapping_sub(request.seq);
+                let slack = if request.is_opening() { u32::from(u16::MAX) } else { SEQUENCE_SLACK };
+                reply.has(Tcp::ACK) && ahead <= slack && reply.has(Tcp::SYN) <= request.is_opening()
+            }
+            (Body::Echo { reply, sequence }, Body::Echo { sequence: asked, .. }) => {
+                *reply && sequence <= asked
+            }
+            _ if flow.is_dns => answer_id.is_some(),
+            // Peers that all use one port write to each other unasked.
+            _ => {
+                let end = request.last();
+                packet.tuple.src.port() == end.tuple().dst.port()
+                    && packet.tuple.src.port() != packet.tuple.dst.port()
+                    && flow.trips_of(Role::Reply).next().is_none()
+                    && (end.is_plain() || end.place() == sighting.place() && sighting.is_transmit())
+            }
+        };
+        answers.then_some((id, Role::Reply))
+    }
+
+    fn as_retry(&self, sighting: &Sighting) -> Option<(FlowId, Role)> {
+        sighting.packet.dns().filter(|dns| !dns.is_response)?;
+        let keys = Key::retries(sighting, &dns::question(sighting)?)?;
+        let is_waiting = |id: &FlowId| {
+            let tracked = &self.flows[id];
+            !tracked.is_closed && !super::judge::is_answered(&tracked.flow)
+        };
+        keys.into_iter()
+            .filter_map(|key| self.index.get(key))
+            .find(is_waiting)
+            .map(|id| (id, Role::Request))
+    }
+
+    fn by_fragment(&self, sighting: &Sighting) -> Option<(FlowId, Role)> {
+        let wanted = fragment_id(&sighting.packet)?;
+        let id = self.index.get(Key::fragment(wanted))?;
+        let is_sibling = |other: &Sighting| {
+            fragment_id(&other.packet) == Some(wanted)
+                && (other.outer_tuple().src.ip() == sighting.outer_tuple().src.ip()
+                    || other.outer_tuple().dst.ip() == sighting.outer_tuple().dst.ip())
+        };
+        let trip = self.flows[&id]
+            .flow
+            .trips
+            .iter()
+            .rfind(|trip| trip.sightings.iter().any(is_sibling))?;
+        Some((id, trip.role))
+    }
+
+    fn open(&mut self, sighting: &Sighting) -> Option<(FlowId, Role)> {
+        let packet = &sighting.packet;
+        let tcp_drop = sighting.drop().filter(|drop| drop.function.starts_with("tcp_"));
+        let is_only_remark = matches!(sighting.seen.event, Event::Deliver(_) | Event::Flood)
+            || sighting.is_tidying()
+            || sighting.is_icmp_arrival()
+            || (tcp_drop.is_some() && !packet.tcp().is_some_and(Tcp::is_opening));
+        let is_request = match (&packet.body, sighting.conntrack()) {
+            _ if is_only_remark => return None,
+            (Body::IcmpError(_) | Body::Continuation, _) => return None,
+            (Body::Echo { reply, .. }, _) => !reply,
+            (Body::Udp(Some(dns)), _) => !dns.is_response,
+            (Body::Tcp(tcp), _) if tcp.has(Tcp::SYN) => tcp.is_opening(),
+            (_, Some(entry)) if entry.translates_destination() => !entry.is_reply,
+            (Body::Tcp(_), _) => packet.tuple.src.port() > packet.tuple.dst.port(),
+            (Body::Udp(None), _) => packet.tuple.src.port() != DNS_PORT,
+        };
+        self.last_id += 1;
+        let id = FlowId(self.last_id);
+        let asks_dns =
+            sighting.conntrack().is_some_and(|entry| entry.original.dst.port() == DNS_PORT);
+        let is_dns = (packet.is_dns_port() || asks_dns) && !matches!(packet.body, Body::Udp(None));
+        let trips = Vec::with_capacity(2);
+        let flow =
+            Flow { id, protocol: packet.protocol, is_dns, question: None, answer: None, trips };
+        let keys = Vec::with_capacity(8);
+        let tracked =
+            Tracked { flow, keys, packet_keys: Vec::new(), tuples: Vec::new(), is_closed: false };
+        self.flows.insert(id, tracked);
+        Some((id, if is_request { Role::Request } else { Role::Reply }))
+    }
+
+    /// Returns whether the sighting has new addresses.
+    fn add(
+        &mut self,
+        id: FlowId,
+        role: Role,
+        sighting: Sighting,
+        fingerprint: u64,
+    ) -> Option<bool> {
+        let tracked = self.flows.get_mut(&id)?;
+        if tracked.is_closed {
+            return Some(false);
+        }
+        let trips = &tracked.flow.trips;
+        let mut recent = (0..trips.len()).rev().take(RECENT_TRIPS);
+        let trip = recent
+            .find(|&at| trips[at].role == role && continues(&trips[at], &sighting, fingerprint));
+        if trip.is_none() && sighting.is_tidying() {
+            return Some(false);
+        }
+        dns::note(&mut tracked.flow, role, &sighting);
+        let has_new_addresses = tracked.learn(&mut self.index, role, &sighting, trip.is_none());
+        self.sightings += 1;
+        match trip.map(|at| &mut tracked.flow.trips[at]) {
+            Some(trip) if trip.sightings.len() >= MOST_SIGHTINGS => {
+                trip.sightings[MOST_SIGHTINGS - 1] = sighting;
+                self.sightings -= 1;
+            }
+            Some(trip) => insert_in_order(trip, sighting),
+            None => {
+                if tracked.packet_keys.len() >= 2 * RECENT_TRIPS {
+                    self.index.forget(id, tracked.packet_keys.drain(..RECENT_TRIPS));
+                }
+                self.index.add(Key::packet(fingerprint), id, &mut tracked.packet_keys);
+                let mut sightings = Vec::with_capacity(if sighting.is_plain() { 1 } else { 8 });
+                sightings.push(sighting);
+                tracked.flow.trips.push(Trip {
+                    role,
+                    fingerprint,
+                    sightings,
+                    answered_after: None,
+                });
+                self.sightings -= compact::if_long(&mut tracked.flow);
+            }
+        }
+        Some(has_new_addresses)
+    }
+}
+
+impl Tracked {
+    /// Indexes the flow by what this sighting shows. Returns whether its addresses are new.
+    fn learn(&mut self, index: &mut Index, role: Role, at: &Sighting, starts_trip: bool) -> bool {
+        let (id, protocol) = (self.flow.id, self.flow.protocol);
+        if let Some(fragment) = fragment_id(&at.packet) {
+            index.add(Key::fragment(fragment), id, &mut self.packet_keys);
+        }
+        if matches!(at.packet.body, Body::IcmpError(_) | Body::Continuation)
+            || self.keys.len() > MOST_KEYS
+        {
+            return false;
+        }
+        let dns_id = at.packet.dns().filter(|_| self.flow.is_dns).map(|dns| dns.id);
+        // A retry with a new id has the same addresses, and needs keys of its own.
+        if starts_trip && role == Role::Request && dns_id.is_some() {
+            self.tuples.clear();
+            let keys = self.flow.question.as_ref().and_then(|question| Key::retries(at, question));
+            keys.into_iter().flatten().for_each(|key| index.add(key, id, &mut self.keys));
+        }
+        let entry = at.conntrack().map(|entry| {
+            let own = if entry.is_reply { entry.reply } else { entry.original };
+            let after = if entry.is_reply { entry.original } else { entry.reply };
+            [own, after.reversed()]
+        });
+        let mut is_new = at.tunnel().is_some();
+        for tuple in entry.into_iter().flatten().chain([at.tuple()]) {
+            let request = as_request(tuple, role);
+            if self.tuples.contains(&request) {
+                continue;
+            }
+            is_new = true;
+            self.tuples.push(request);
+            index.add(Key::conversation(at, protocol, request, dns_id), id, &mut self.keys);
+            index.add(Key::client(at, protocol, request.src, dns_id), id, &mut self.keys);
+            if dns_id.is_some() {
+                // An ICMP error may quote too little to hold the id, and so may a paged packet.
+                index.add(Key::conversation(at, protocol, request, None), id, &mut self.keys);
+            }
+        }
+        is_new
+    }
+}
+
+fn as_request(tuple: Tuple, role: Role) -> Tuple {
+    if role == Role::Request { tuple } else { tuple.reversed() }
+}
+
+/// Whether the sighting is of the trip's packet, and not of a later one that looks the same.
+fn continues(trip: &Trip, sighting: &Sighting, fingerprint: u64) -> bool {
+    let latest = &trip.sightings[trip.sightings.len() - 1];
+    // Where the payload is paged, a DNS message shows only as a datagram.
+    let is_same_datagram = || {
+        (latest.packet.dns().is_some() != sighting.packet.dns().is_some())
+            && latest.packet.protocol == Protocol::Udp
+            && (latest.packet.id, latest.packet.payload_length, latest.seen.buffer)
+                == (sighting.packet.id, sighting.packet.payload_length, sighting.seen.buffer)
+    };
+    if (trip.fingerprint != fingerprint && !is_same_datagram())
+        || sighting.time - latest.time > LONGEST_TRIP
+    {
+        return false;
+    }
+    let repeats = |earlier: &Sighting| {
+        earlier.place() == sighting.place()
+            && earlier.seen.device == sighting.seen.device
+            && std::mem::discriminant(&earlier.seen.event)
+                == std::mem::discriminant(&sighting.seen.event)
+            && earlier.packet.ttl == sighting.packet.ttl
+            && earlier.outer_tuple() == sighting.outer_tuple()
+    };
+    if sighting.is_plain() {
+        return sighting.time - latest.time <= LONGEST_HOP || !trip.sightings.iter().any(repeats);
+    }
+    // A packet that was stopped before its first hop has only the drop to repeat.
+    let starts_over = if sighting.is_hop() { true } else { latest.drop().is_some() };
+    let is_after_the_end = latest.node == sighting.node
+        && trip.fatal_drop().is_some()
+        && sighting.time - latest.time > LONGEST_HOP;
+    !is_after_the_end && !(starts_over && trip.sightings.iter().any(repeats))
+}
+
+/// Two nodes' clocks never agree exactly, so the packet itself says which saw it first.
+fn insert_in_order(trip: &mut Trip, sighting: Sighting) {
+    let first = trip.first();
+    if first.node == sighting.node && trip.sightings[trip.sightings.len() - 1].node == sighting.node
+    {
+        return trip.sightings.push(sighting);
+    }
+    let position = match trip.sightings.iter().rposition(|other| other.node == sighting.node) {
+        Some(own) if sighting.packet.ttl >= trip.sightings[trip.sightings.len() - 1].packet.ttl => {
+            own + 1
+        }
+        None if sighting.packet.ttl > first.packet.ttl => 0,
+        None if sighting.packet.ttl == first.packet.ttl
+            && first.is_receive()
+            && !sighting.is_receive() =>
+        {
+            0
+        }
+        _ => trip.sightings.len(),
+    };
+    trip.sightings.insert(position, sighting);
+}

@@ -1,0 +1,236 @@
+//! One packet's way through the node.
+
+use super::observation::{Conntrack, Drop};
+use super::packet::{Body, IcmpError, Tcp, Tunnel};
+use super::{Event, NodeId, Observation, Packet, Timestamp, Tuple};
+
+/// A network namespace on a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Place {
+    pub node: NodeId,
+    pub netns: u32,
+}
+
+/// An observation with its headers parsed.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub node: NodeId,
+    pub time: Timestamp,
+    pub seen: Observation,
+    pub packet: Packet,
+}
+
+impl Sighting {
+    pub fn place(&self) -> Place {
+        Place { node: self.node, netns: self.seen.netns }
+    }
+
+    pub fn tuple(&self) -> Tuple {
+        self.packet.tuple
+    }
+
+    pub fn tunnel(&self) -> Option<&Tunnel> {
+        self.packet.tunnel.as_deref()
+    }
+
+    /// The addresses that routing and netfilter see here: the outer ones, inside a tunnel.
+    pub fn outer_tuple(&self) -> Tuple {
+        self.tunnel().map_or(self.tuple(), |tunnel| tunnel.tuple)
+    }
+
+    /// It is from a plain capture rather than from svctrace's probes.
+    pub fn is_plain(&self) -> bool {
+        self.seen.netns == 0
+    }
+
+    pub fn is_receive(&self) -> bool {
+        matches!(self.seen.event, Event::Receive)
+    }
+
+    pub fn is_transmit(&self) -> bool {
+        matches!(self.seen.event, Event::Transmit)
+    }
+
+    pub fn is_hop(&self) -> bool {
+        matches!(self.seen.event, Event::Receive | Event::Transmit | Event::Seen)
+    }
+
+    pub fn is_delivery(&self) -> bool {
+        matches!(self.seen.event, Event::Deliver(_))
+    }
+
+    pub fn drop(&self) -> Option<&Drop> {
+        match &self.seen.event {
+            Event::Drop(drop) => Some(drop),
+            _ => None,
+        }
+    }
+
+    pub fn is_drop_for(&self, reason: &str) -> bool {
+        self.drop().is_some_and(|drop| drop.is(reason))
+    }
+
+    /// The flow's own entry: a tunnel's outer packet has another.
+    pub fn conntrack(&self) -> Option<&Conntrack> {
+        self.seen.tracking.entry().filter(|_| self.packet.tunnel.is_none())
+    }
+
+    /// The kernel reports as a drop what is only a sniffer's copy or a closed socket's leftovers.
+    pub fn is_tidying(&self) -> bool {
+        const FUNCTIONS: [&str; 10] = [
+            "packet_",
+            "tpacket_",
+            "raw_",
+            "rawv6_",
+            "sk_stream_kill_queues",
+            "skb_queue_purge",
+            "inet_sock_destruct",
+            "udp_destruct",
+            "tcp_disconnect",
+            "skb_rbtree_purge",
+        ];
+        self.drop().is_some_and(|drop| {
+            drop.is("QUEUE_PURGE") || FUNCTIONS.iter().any(|name| drop.function.starts_with(name))
+        })
+    }
+
+    /// The kernel drops an ICMP message once it has acted on it, and an echo reply that a raw
+    /// socket has a copy of. Either has arrived.
+    pub fn is_icmp_arrival(&self) -> bool {
+        let is_answer =
+            matches!(self.packet.body, Body::Echo { reply: true, .. } | Body::IcmpError(_));
+        is_answer
+            && self.drop().is_some_and(|drop| {
+                matches!(&*drop.function, "icmp_rcv" | "icmpv6_rcv" | "ping_rcv")
+                    && !drop.is("ICMP_CSUM")
+            })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Request,
+    Reply,
+}
+
+impl Role {
+    pub fn opposite(self) -> Self {
+        match self {
+            Self::Request => Self::Reply,
+            Self::Reply => Self::Request,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Request => "request",
+            Self::Reply => "reply",
+        }
+    }
+}
+
+/// The sightings of one packet, never empty, in the order in which it travelled.
+#[derive(Clone, Debug)]
+pub struct Trip {
+    /// For an ICMP error, the role of the packet that it is about.
+    pub role: Role,
+    pub fingerprint: u64,
+    pub sightings: Vec<Sighting>,
+    /// How long its answer took, kept here once that answer may be forgotten to save memory.
+    pub answered_after: Option<std::time::Duration>,
+}
+
+impl Trip {
+    pub fn first(&self) -> &Sighting {
+        &self.sightings[0]
+    }
+
+    pub fn began(&self) -> Timestamp {
+        self.first().time
+    }
+
+    pub fn ended(&self) -> Timestamp {
+        self.sightings[self.sightings.len() - 1].time
+    }
+
+    pub fn tcp(&self) -> Option<&Tcp> {
+        self.first().packet.tcp()
+    }
+
+    pub fn error(&self) -> Option<&IcmpError> {
+        self.first().packet.icmp_error()
+    }
+
+    pub fn is_continuation(&self) -> bool {
+        matches!(self.first().packet.body, Body::Continuation)
+    }
+
+    /// A packet of the flow itself in this direction, not an ICMP error or a later fragment.
+    pub fn is(&self, role: Role) -> bool {
+        self.role == role && self.error().is_none() && !self.is_continuation()
+    }
+
+    /// The sightings without those of stray copies, which a bridge makes when it floods or is
+    /// promiscuous.
+    pub fn path(&self) -> impl DoubleEndedIterator<Item = &Sighting> + Clone {
+        let has_strays = self.sightings.iter().any(|sighting| sighting.is_drop_for("OTHERHOST"));
+        self.sightings.iter().filter(move |sighting| {
+            !(sighting.is_tidying() || has_strays && self.is_stray(sighting))
+        })
+    }
+
+    fn is_stray(&self, sighting: &Sighting) -> bool {
+        let within =
+            |place: Place| self.sightings.iter().filter(move |other| other.place() == place);
+        let here = sighting.place();
+        let is_refused_here = within(here).any(|other| {
+            other.is_drop_for("OTHERHOST") && other.seen.device == sighting.seen.device
+        });
+        if !is_refused_here || sighting.is_transmit() {
+            return false;
+        }
+        let came_to_rest = |place| {
+            within(place).any(Sighting::is_receive)
+                && !within(place).any(|other| other.is_transmit() || other.is_drop_for("OTHERHOST"))
+        };
+        within(here).any(Sighting::is_transmit)
+            || self.sightings.iter().any(|other| came_to_rest(other.place()))
+    }
+
+    /// Where the packet was last seen.
+    pub fn last(&self) -> &Sighting {
+        // A flood goes on to the other ports after the right one has taken its copy.
+        let end = self.path().rfind(|sighting| sighting.is_delivery() || sighting.drop().is_some());
+        let last = self.path().next_back().unwrap_or(self.first());
+        match end {
+            Some(end) if end.is_delivery() || !last.is_hop() || end.is_drop_for("OTHERHOST") => end,
+            _ => last,
+        }
+    }
+
+    /// The drop that ended the trip, if one did.
+    pub fn fatal_drop(&self) -> Option<(&Sighting, &Drop)> {
+        let last = self.last();
+        last.drop()
+            .filter(|_| !last.is_tidying() && !last.is_icmp_arrival())
+            .map(|drop| (last, drop))
+    }
+
+    pub fn find(&self, wanted: impl Fn(&Event) -> bool) -> Option<&Sighting> {
+        self.sightings.iter().find(|sighting| wanted(&sighting.seen.event))
+    }
+
+    pub fn within(&self, place: Place) -> impl DoubleEndedIterator<Item = &Sighting> + Clone {
+        self.path().filter(move |sighting| sighting.place() == place)
+    }
+
+    /// The trace saw the packet leave its sender, rather than come in from outside.
+    pub fn is_born_here(&self) -> bool {
+        let first = self.first();
+        match &first.seen.event {
+            Event::Receive | Event::Seen | Event::Deliver(_) => false,
+            Event::Drop(drop) => drop.arrived_on == 0,
+            _ => true,
+        }
+    }
+}

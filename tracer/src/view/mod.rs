@@ -1,0 +1,37 @@
+//! Reports to text: the terminal, JSON and HTML.
+
+pub mod json;
+mod search_path;
+mod status;
+mod summary;
+pub mod terminal;
+
+use std::io::{self, Write};
+
+pub use json::{JSON_VERSION, Json};
+pub use status::StatusLine;
+pub use summary::Summary;
+pub use terminal::Terminal;
+
+use crate::model::Start;
+use crate::model::report::Report;
+
+/// A form in which results are written as they come.
+pub trait View {
+    /// Comes first, with the nodes that are known by then.
+    fn begin(&mut self, out: &mut dyn Write, nodes: &[Start]) -> io::Result<()>;
+
+    fn add_node(&mut self, out: &mut dyn Write, node: &Start) -> io::Result<()>;
+
+    /// The flow has failed so far, and its final report is still to come.
+    fn early(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()>;
+
+    fn flow(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()>;
+
+    fn end(&mut self, out: &mut dyn Write, summary: &Summary) -> io::Result<()>;
+}
+
+/// Such as "1 flow" or "2 flows".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

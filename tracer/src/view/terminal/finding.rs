@@ -1,0 +1,63 @@
+//! A troubled flow in full: the verdict, the path, why, the evidence and the fix.
+
+use std::io::{self, Write};
+
+use super::brief::{self, Detail};
+use super::page::{BOLD, FAINT, Page, length, verdict_style};
+use super::timeline;
+use crate::model::report::{Finding, Report};
+use crate::text::printable;
+
+const MARGIN: usize = 6;
+
+pub fn write(
+    out: &mut dyn Write,
+    page: Page,
+    report: &Report,
+    every_packet: bool,
+) -> io::Result<()> {
+    let Some(root) = report.findings.first() else { return Ok(()) };
+    heading(out, page, report, root)?;
+    let (ends, question) = (brief::ends(report, Detail::All), brief::question(report));
+    match ends.split_once(" via ").filter(|_| length(&ends) > page.width()) {
+        Some((asked, backend)) => {
+            page.wrap(out, "", 0, asked)?;
+            page.wrap(out, "", 0, &format!("via {backend}  {question}"))?;
+        }
+        None if length(&ends) + 2 + length(&question) > page.width() && !question.is_empty() => {
+            page.wrap(out, "", 0, &ends)?;
+            page.wrap(out, "", 0, &question)?;
+        }
+        None => page.wrap(out, "", 0, &format!("{ends}  {question}"))?,
+    }
+    timeline::write(out, page, report, every_packet)?;
+    report.findings.iter().try_for_each(|finding| reasoning(out, page, finding))
+}
+
+fn heading(out: &mut dyn Write, page: Page, report: &Report, root: &Finding) -> io::Result<()> {
+    let (label, headline) = (brief::label(report.verdict), printable(&root.headline));
+    let lead = format!("{}  ", page.paint(verdict_style(report.verdict), label));
+    let (indent, tag) = (label.len() + 2, format!("{}, {}", root.cause, root.certainty.name()));
+    match page.width().checked_sub(indent + length(&headline) + tag.len()).filter(|&gap| gap >= 2) {
+        Some(gap) => writeln!(out, "{lead}{}{:gap$}{tag}", page.paint(BOLD, headline), ""),
+        None => {
+            page.wrap_styled(out, &lead, indent, &headline, BOLD)?;
+            writeln!(out, "{:indent$}{tag}", "")
+        }
+    }
+}
+
+fn reasoning(out: &mut dyn Write, page: Page, finding: &Finding) -> io::Result<()> {
+    let label = |text: &str| page.paint(BOLD, format!("{text:MARGIN$}"));
+    page.wrap(out, &label("Why"), MARGIN, &finding.summary)?;
+    // The first line of evidence only names the flow, as the heading has.
+    for (number, line) in finding.evidence.iter().skip(1).enumerate() {
+        let lead = format!("{}- ", label(if number == 0 { "Seen" } else { "" }));
+        page.wrap_styled(out, &lead, MARGIN + 2, line, FAINT)?;
+    }
+    page.wrap(out, &label("Fix"), MARGIN, &finding.fix)?;
+    for command in &finding.commands {
+        writeln!(out, "{:MARGIN$}{}", "", page.paint(BOLD, printable(command)))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! Results for a person: the verdict first, and one line for whatever is not news.
+
+mod brief;
+mod finding;
+pub mod page;
+mod timeline;
+mod totals;
+
+use std::hash::BuildHasher;
+use std::io::{self, Write};
+
+use foldhash::{HashMap, HashSet};
+pub use page::Page;
+
+use super::{Summary, View};
+use crate::model::Start;
+use crate::model::flow::FlowId;
+use crate::model::report::{Report, Verdict};
+
+/// Past this many kinds of failure, each is explained again.
+const MOST_REMEMBERED: usize = 16_384;
+/// A scan would otherwise fill the screen with one explanation for each port.
+const MOST_OF_A_CAUSE: u32 = 20;
+
+pub struct Terminal {
+    page: Page,
+    timelines: bool,
+    hide_healthy: bool,
+    explained: HashSet<u64>,
+    times_explained: HashMap<&'static str, u32>,
+    /// The open flows that have been shown as failed, with the cause that was given.
+    shown_early: HashMap<FlowId, Option<&'static str>>,
+    /// What was written last, if anything: whether it was a block of several lines.
+    after_block: Option<bool>,
+}
+
+impl Terminal {
+    pub fn new(page: Page, timelines: bool, hide_healthy: bool) -> Self {
+        Self {
+            page,
+            timelines,
+            hide_healthy,
+            explained: HashSet::default(),
+            times_explained: HashMap::default(),
+            shown_early: HashMap::default(),
+            after_block: None,
+        }
+    }
+
+    /// Sets a block off with empty lines.
+    fn separate(&mut self, out: &mut dyn Write, is_block: bool) -> io::Result<()> {
+        match self.after_block.replace(is_block) {
+            Some(was_block) if was_block || is_block => writeln!(out),
+            _ => Ok(()),
+        }
+    }
+
+    fn is_news(&mut self, report: &Report) -> bool {
+        let Some(finding) = report.findings.first() else { return false };
+        if self.explained.len() == MOST_REMEMBERED {
+            self.explained.clear();
+        }
+        let kind =
+            (finding.cause, &finding.headline, report.target, report.protocol, report.backend);
+        let times = self.times_explained.entry(finding.cause).or_default();
+        let is_news = *times < MOST_OF_A_CAUSE
+            && self.explained.insert(foldhash::quality::FixedState::default().hash_one(kind));
+        *times += u32::from(is_news);
+        is_news
+    }
+
+    fn show(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()> {
+        let is_news = self.is_news(report);
+        self.separate(out, is_news || self.timelines)?;
+        if is_news {
+            return finding::write(out, self.page, report, self.timelines);
+        }
+        brief::write(out, self.page, report, None)?;
+        if self.timelines { timeline::write(out, self.page, report, true) } else { Ok(()) }
+    }
+}
+
+impl View for Terminal {
+    fn begin(&mut self, _: &mut dyn Write, _: &[Start]) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn add_node(&mut self, _: &mut dyn Write, _: &Start) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn early(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()> {
+        self.shown_early.insert(report.id, report.findings.first().map(|finding| finding.cause));
+        self.show(out, report)
+    }
+
+    fn flow(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()> {
+        let cause = report.findings.first().map(|finding| finding.cause);
+        match (self.shown_early.remove(&report.id), report.verdict) {
+            (Some(shown), Verdict::Failed) if shown == cause => Ok(()),
+            (Some(_), Verdict::Ok | Verdict::Degraded) => {
+                self.separate(out, false)?;
+                brief::write(out, self.page, report, Some("a retry got through"))
+            }
+            (None, Verdict::Ok | Verdict::Unknown) if self.hide_healthy => Ok(()),
+            _ => self.show(out, report),
+        }
+    }
+
+    fn end(&mut self, out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
+        self.separate(out, true)?;
+        totals::write(out, self.page, summary)
+    }
+}
