@@ -7,18 +7,23 @@ use aya_ebpf::programs::{ProbeContext, RetProbeContext};
 
 use crate::abi::kind;
 use crate::event::{evidence, remark};
-use crate::kernel::{argument, jiffies, return_value, value};
+use crate::kernel::{argument, jiffies, offset, read, return_value, value};
 
-const ENOMEM: i64 = 12;
+/// `IP_CT_IS_REPLY`.
+const IS_REPLY: u64 = 3;
 
-/// When an allocation last failed on this CPU. The function is not told the packet, but the
+/// When the table was last found full on this CPU. The function is not told the packet, but the
 /// packet is the next one dropped.
 #[map]
 static TABLE_FULL: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
 
 #[kprobe]
 fn svctrace_confirm(context: ProbeContext) -> u32 {
-    remark(kind::TRACK, argument(&context, 0));
+    let skb = argument(&context, 0);
+    // An ICMP error or a reset borrows the entry of the packet that it answers, and adds none.
+    if read::<u64>(skb, offset!(skb_nfct)) & 7 < IS_REPLY {
+        remark(kind::TRACK, skb);
+    }
     0
 }
 
@@ -28,9 +33,10 @@ fn svctrace_clash(context: ProbeContext) -> u32 {
     0
 }
 
+/// The table is over its limit, and the kernel has looked for an entry to evict.
 #[kretprobe]
-fn svctrace_alloc(context: RetProbeContext) -> u32 {
-    if return_value(context.as_ptr().cast_const().cast()) as i64 == -ENOMEM
+fn svctrace_evict(context: RetProbeContext) -> u32 {
+    if return_value(context.as_ptr().cast_const().cast()) as u32 == 0
         && let Some(failed) = value(TABLE_FULL.get_ptr_mut(0))
     {
         *failed = 1 << 32 | u64::from(jiffies());

@@ -9,7 +9,8 @@ use crate::abi::{ABSENT, Detail, MAX_CAPTURE, RawEvent, flag};
 use crate::buffer::Buffer;
 use crate::headers::{Headers, Whole};
 use crate::kernel::{
-    Net, jiffies, module_offset, nanos, offset, opaque, read, read_into, setting, value,
+    Net, between_one_and, jiffies, module_offset, nanos, offset, opaque, read, read_into, setting,
+    value,
 };
 use crate::loss;
 
@@ -157,12 +158,10 @@ impl Scratch {
             load(0, self.event.macs.as_mut_ptr(), 12);
             self.event.flags |= flag::ETHERNET;
         }
-        let length = opaque(packet.length.min(wanted).min(MAX_CAPTURE).into());
-        if length > 0 && length <= MAX_CAPTURE.into() {
-            load(packet.ip_offset, self.bytes.as_mut_ptr(), length as u32);
-        }
+        let length = between_one_and(MAX_CAPTURE, packet.length.min(wanted));
+        load(packet.ip_offset, self.bytes.as_mut_ptr(), length);
         self.event.length = packet.length;
-        self.captured = length as u32;
+        self.captured = length;
     }
 
     /// Returns whether the ring had room.

@@ -6,7 +6,7 @@ use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_skb_load_bytes};
 
 use crate::abi::{MAX_CAPTURE, protocol_bit};
-use crate::kernel::{opaque, setting};
+use crate::kernel::{between_one_and, setting};
 
 pub const DNS_PORT: u16 = 53;
 pub const FIN: u8 = 0x01;
@@ -50,12 +50,10 @@ impl Source for Whole {
     #[inline(always)]
     fn words<const N: usize>(self, offset: u32) -> [u32; N] {
         let mut words = [0u32; N];
-        let wanted = opaque(self.length.saturating_sub(offset).min(4 * N as u32).into());
-        if wanted > 0 && wanted <= 4 * N as u64 {
-            let (from, into) = (self.ip_offset + offset, words.as_mut_ptr().cast());
-            // SAFETY: `wanted` is at most the size of `words`.
-            unsafe { bpf_skb_load_bytes(self.context.cast(), from, into, wanted as u32) };
-        }
+        let wanted = between_one_and(4 * N as u32, self.length.saturating_sub(offset));
+        let (from, into) = (self.ip_offset + offset, words.as_mut_ptr().cast());
+        // SAFETY: `wanted` is at most the size of `words`. Past the end, the helper writes zeros.
+        unsafe { bpf_skb_load_bytes(self.context.cast(), from, into, wanted) };
         words
     }
 }

@@ -108,6 +108,13 @@ pub fn opaque(mut value: u64) -> u64 {
     value
 }
 
+/// Clamps a length in a way that older verifiers follow: they learn nothing from `!= 0`.
+#[inline(always)]
+pub fn between_one_and(most: u32, length: u32) -> u32 {
+    let less_one = opaque(length.saturating_sub(1).into()).min(u64::from(most) - 1);
+    (opaque(less_one) + 1) as u32
+}
+
 /// The verifier allows only constant offsets into a context, and the compiler would merge the two
 /// architectures' loads into one with a variable offset.
 #[inline(always)]

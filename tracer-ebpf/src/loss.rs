@@ -5,7 +5,7 @@ use aya_ebpf::maps::{Array, PerCpuArray};
 
 use crate::abi::loss_stamp;
 use crate::headers::{DNS_PORT, Headers};
-use crate::kernel::{nanos, value};
+use crate::kernel::{nanos, opaque, value};
 
 #[map]
 static LOST_EVENTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
@@ -25,8 +25,8 @@ pub fn count_packet(headers: &Headers) {
     if let Some(stamps) = value(LOST_PORTS.get_ptr_mut(0)) {
         let (src_port, dst_port) = headers.ports();
         let stamp = loss_stamp(nanos());
-        stamps[usize::from(src_port)] = stamp;
-        stamps[usize::from(dst_port)] = stamp;
+        stamps[index(src_port)] = stamp;
+        stamps[index(dst_port)] = stamp;
     }
     count();
 }
@@ -36,8 +36,14 @@ pub fn count_packet(headers: &Headers) {
 pub fn touches(headers: &Headers) -> bool {
     let Some(stamps) = LOST_PORTS.get(0) else { return false };
     let now = loss_stamp(nanos());
-    let is_fresh = |port: u16| port != DNS_PORT && now.wrapping_sub(stamps[usize::from(port)]) < 2;
+    let is_fresh = |port: u16| port != DNS_PORT && now.wrapping_sub(stamps[index(port)]) < 2;
     let (src_port, dst_port) = headers.ports();
     // A server's port is marked by any of its flows, and is usually the lower one.
     is_fresh(src_port.max(dst_port))
+}
+
+/// Older verifiers forget that a byte-swapped port has only sixteen bits.
+#[inline(always)]
+fn index(port: u16) -> usize {
+    opaque(port.into()) as usize & 0xffff
 }

@@ -27,6 +27,8 @@ pub struct Position {
     /// The base chain, or the iptables-legacy table.
     entry: u64,
     expression: u64,
+    /// The last expression reported. One evaluator may call another, and both are probed.
+    reported: u64,
     backend: u8,
     is_immediate: u8,
 }
@@ -38,7 +40,7 @@ static POSITION: PerCpuArray<Position> = PerCpuArray::with_max_entries(1, 0);
 fn svctrace_chain(context: ProbeContext) -> u32 {
     if let Some(position) = value(POSITION.get_ptr_mut(0)) {
         position.entry = argument(&context, 1);
-        position.expression = 0;
+        (position.expression, position.reported) = (0, 0);
         position.backend = backend::NFTABLES;
         read_into(&mut position.packet, argument(&context, 0), 0);
     }
@@ -112,13 +114,16 @@ fn on_rule(context: &ProbeContext, kind: u32) -> u32 {
     if kind == kind::NOTRACK_RULE && !follow::is_noted(skb) {
         return 0;
     }
-    let Some(position) = POSITION.get(0).filter(|position| position.packet[0] == skb) else {
+    let expression = argument(context, 0);
+    let Some(position) = value(POSITION.get_ptr_mut(0)) else { return 0 };
+    if position.packet[0] != skb || position.reported == expression {
         return 0;
-    };
+    }
+    position.reported = expression;
     let Some(scratch) = Scratch::about(Owner::Kprobe, kind, skb, 0) else { return 0 };
     scratch.clear_detail();
     position.describe(&mut scratch.detail.rule);
-    scratch.detail.rule.handle = rule_handle(argument(context, 0));
+    scratch.detail.rule.handle = rule_handle(expression);
     if scratch.detail.rule.handle == 0 {
         debug!(context, "no rule header was found before an expression");
     }

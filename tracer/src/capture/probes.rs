@@ -34,7 +34,7 @@ const KPROBES: &[Kprobe] = &[
     kprobe("svctrace_syn", (3, SKB), &[("tcp_conn_request", "")]),
     kprobe("svctrace_confirm", (0, SKB), &[("__nf_conntrack_confirm", "nf_conntrack")]),
     kprobe("svctrace_clash", (0, SKB), &[("nf_ct_resolve_clash", "nf_conntrack")]),
-    kprobe("svctrace_alloc", (0, "net"), &[("__nf_conntrack_alloc", "nf_conntrack")]),
+    kprobe("svctrace_evict", (0, "net"), &[("early_drop", "nf_conntrack")]),
     kprobe("svctrace_flood", (1, SKB), &[("br_flood", "bridge")]),
     kprobe("svctrace_verdict", EXPRESSION, &[("nft_immediate_eval", "nf_tables")]),
     kprobe("svctrace_lookup", EXPRESSION, &[("nft_lookup_eval", "nf_tables")]),
