@@ -47,6 +47,17 @@ pub struct RecorderOptions {
     pub cap: Option<u64>,
 }
 
+impl RecorderOptions {
+    /// Packets reach the file within a second, unless they must await their flow's timeout.
+    pub fn live(keep: Keep, timeout: Duration) -> Self {
+        let hold = match keep {
+            Keep::FailedFlows => timeout.saturating_add(Duration::from_secs(2)),
+            _ => Duration::from_millis(500),
+        };
+        Self { keep, hold, devices: Vec::new(), snaplen: None, cap: None }
+    }
+}
+
 /// An observation's part in a flow.
 #[derive(Clone, Copy)]
 pub struct Membership {

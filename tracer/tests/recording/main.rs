@@ -5,6 +5,7 @@ mod build;
 mod live_merge;
 mod merge;
 mod plain;
+mod recorder;
 mod round_trip;
 
 use proptest::test_runner::{Config, RngSeed};
