@@ -125,12 +125,18 @@ impl<W: Write> Writer<W> {
 
     fn section(&mut self) -> io::Result<()> {
         self.interfaces.clear();
-        self.interface_count = 0;
+        self.interface_count = 1;
         let mut block = Block::open(&mut self.buffer, block::SECTION);
         // Version 1.0, and no stated length.
         block.words([BYTE_ORDER_MAGIC, 1, u32::MAX, u32::MAX]);
         block.text(option::SECTION_APPLICATION, concat!("svctrace ", env!("CARGO_PKG_VERSION")));
         block.encoded_option(&[], &self.identity)?;
+        block.close_with_options()?;
+        // editcap, mergecap and libpcap want to learn the link type before any other block.
+        let mut block = Block::open(&mut self.buffer, block::INTERFACE);
+        block.words([link::ETHERNET.into(), SNAPLEN]);
+        block.text(option::INTERFACE_NAME, "svctrace");
+        block.option(option::INTERFACE_RESOLUTION, &[9]);
         block.close_with_options()
     }
 
