@@ -10,7 +10,7 @@ use anyhow::{Result, anyhow, ensure};
 use crate::command::{Run, command, is_root};
 use crate::guest::{Guest, Series};
 use crate::lab::Lab;
-use crate::{bpf, install};
+use crate::{bpf, install, paths};
 
 /// What the tracer's own tests run.
 const TOOLS: &[install::Need] =
@@ -19,7 +19,8 @@ const TOOLS: &[install::Need] =
 pub fn all() -> Result<()> {
     phase("format", format)?;
     phase("BPF objects", || bpf::check().and_then(|()| bpf::clippy()))?;
-    phase("clippy", || cargo("clippy --workspace --all-targets --locked -- -D warnings").run())?;
+    phase("the report's script", script)?;
+    phase("clippy", clippy)?;
     let lab = phase("build", Lab::build)?;
     phase("unit and property tests", unit_tests)?;
     scenarios(&lab)
@@ -44,6 +45,22 @@ fn format() -> Result<()> {
     (bpf::CRATES.iter()).try_for_each(|bpf| {
         cargo(&format!("fmt --check --manifest-path {}/Cargo.toml", bpf.folder)).run()
     })
+}
+
+fn script() -> Result<()> {
+    const CHECKS: &str = "xtask/script-checks";
+    install::packages(&[("npm", "npm")])?;
+    command("npm").args(["ci", "--prefix", CHECKS, "--ignore-scripts", "--no-audit"]).read()?;
+    let tool = |name| command(paths::root().join(CHECKS).join("node_modules/.bin").join(name));
+    tool("tsc").args(["--project", CHECKS]).run()?;
+    let config = format!("{CHECKS}/eslint.config.mjs");
+    tool("eslint").args(["--config", &config, &config, "tracer/src/view/html"]).run()
+}
+
+fn clippy() -> Result<()> {
+    // The fuzz targets' build compiles libFuzzer.
+    install::packages(&[("g++", "g++")])?;
+    cargo("clippy --workspace --all-targets --locked -- -D warnings").run()
 }
 
 fn unit_tests() -> Result<()> {

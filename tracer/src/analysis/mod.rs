@@ -142,6 +142,10 @@ impl Analysis {
         None
     }
 
+    pub fn stop_healthy_timelines(&mut self) {
+        self.options.timelines = false;
+    }
+
     pub fn take_updates(&mut self) -> Vec<Update> {
         std::mem::take(&mut self.updates)
     }

@@ -1,6 +1,7 @@
 //! The options that several commands share.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
@@ -56,6 +57,9 @@ pub struct Output {
     /// Show every packet's path, for healthy flows too
     #[arg(long)]
     pub timelines: bool,
+    /// Also write a report as one self-contained web page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
     /// How long a request may go unanswered before its flow has failed [default: 5s]
     #[arg(long, value_name = "DURATION", value_parser = timeout)]
     pub timeout: Option<Duration>,

@@ -50,7 +50,7 @@ impl Live {
             coverage: capture.coverage().clone(),
             timeout: Some(timeout),
             selection: options.selection.clone(),
-            clock: None,
+            ..Start::default()
         };
         Ok(Self { capture, node: Node::new(namespaces.clone()), namespaces, start, is_stopped })
     }

@@ -6,6 +6,7 @@ mod explain;
 mod live;
 mod read;
 mod record;
+mod report;
 mod session;
 mod trace;
 

@@ -1,21 +1,23 @@
 //! `-w`: the options, and the recorder's part in a session.
 
+use std::hash::{BuildHasher, RandomState};
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::args::Output;
-use crate::analysis::{Placement, Update};
-use crate::model::Entry;
-use crate::model::report::Verdict;
+use crate::analysis::{DEFAULT_TIMEOUT, Placement, Update};
 use crate::model::select::Selection;
 use crate::model::trip::Role;
-use crate::recording::{Keep, Membership, Recorder, RecorderOptions};
+use crate::model::{Entry, Record};
+use crate::recording::{
+    Keep, Membership, Recorder, RecorderOptions, SMALLEST_CAP, is_same_file, is_same_output,
+    older_part,
+};
 
-/// Short enough that a recording is never a second behind.
-const HOLD: Duration = Duration::from_millis(600);
+const STDOUT: &str = "-";
 
 #[derive(clap::Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Record")]
@@ -27,52 +29,154 @@ pub struct Args {
     /// Keep this many bytes of each packet, rather than its headers alone; DNS is kept whole
     #[arg(long, value_name = "BYTES", requires = "write")]
     pub snaplen: Option<usize>,
+    /// Record only the flows that failed or were degraded
+    #[arg(long, requires = "write")]
+    pub write_failed: bool,
+    /// Rotate between FILE and FILE.1, which together stay within this size, such as 50M
+    #[arg(long, value_name = "SIZE", requires = "write", value_parser = size)]
+    pub max_size: Option<u64>,
+}
+
+/// K, M and G are powers of 1024.
+fn size(text: &str) -> Result<u64, &'static str> {
+    let text = text.trim().to_ascii_lowercase();
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let shift = match &text[number.len()..] {
+        "" | "b" => Some(0),
+        "k" | "kb" | "ki" | "kib" => Some(10),
+        "m" | "mb" | "mi" | "mib" => Some(20),
+        "g" | "gb" | "gi" | "gib" => Some(30),
+        _ => None,
+    };
+    let number = number.trim().parse::<f64>().ok().filter(|number| number.is_finite());
+    let bytes = number.zip(shift).map(|(number, shift)| (number * f64::from(1 << shift)) as u64);
+    bytes.filter(|&bytes| bytes >= SMALLEST_CAP).ok_or("give a size of 64K or more, such as 50M")
 }
 
 impl Args {
     pub fn takes_stdout(&self) -> bool {
-        self.write.as_deref() == Some(Path::new("-"))
+        self.write.as_deref().is_some_and(|path| is_same_output(path, STDOUT.as_ref()))
     }
 
+    /// Refuses outputs that would spoil each other, before any of them is touched.
     pub fn check(&self, output: &Output) -> Result<()> {
         if self.takes_stdout() {
             ensure!(!output.json, "--json and -w - both need standard output; give -w a file");
+            ensure!(self.max_size.is_none(), "--max-size cannot rotate standard output");
             ensure!(
                 !std::io::stdout().is_terminal(),
                 "-w - writes pcapng; pipe it, or give -w a file"
             );
         }
+        if let Some(page) = &output.html {
+            ensure!(
+                !is_same_output(page, STDOUT.as_ref()),
+                "standard output has the results; give --html a file of its own"
+            );
+            ensure!(
+                !self.files().any(|file| is_same_output(&file, page)),
+                "-w and --html name the same file, {}",
+                page.display()
+            );
+        }
         Ok(())
+    }
+
+    pub fn check_against(&self, inputs: &[PathBuf], output: &Output) -> Result<()> {
+        for written in self.files().chain(output.html.clone()).chain([STDOUT.into()]) {
+            if let Some(input) = inputs.iter().find(|input| is_same_file(input, &written)) {
+                bail!("{} is an input, and would be overwritten; write elsewhere", input.display());
+            }
+        }
+        self.check(output)
+    }
+
+    fn files(&self) -> impl Iterator<Item = PathBuf> {
+        let older = self.write.as_deref().filter(|_| self.max_size.is_some()).map(older_part);
+        self.write.clone().into_iter().chain(older)
+    }
+
+    /// For a live stream, whose packets the capture has cut already.
+    pub fn create(&self, selection: &Selection, output: &Output) -> Result<Option<Recording>> {
+        let timeout = output.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        self.open(RecorderOptions::live(self.keep(selection), timeout), selection, timeout)
+    }
+
+    /// For a replay, in which packets can wait for their verdict.
+    pub fn create_subset(
+        &self,
+        selection: &Selection,
+        output: &Output,
+        devices: Vec<String>,
+    ) -> Result<Option<Recording>> {
+        let timeout = output.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let keep = if output.failed { Keep::FailedFlows } else { self.keep(selection) };
+        let snaplen = Some(self.snaplen.unwrap_or(0));
+        let options =
+            RecorderOptions { devices, snaplen, ..RecorderOptions::replay(keep, timeout) };
+        self.open(options, selection, timeout)
     }
 
     /// With no selector every packet is kept: what looks healthy and dull on this node may be
     /// the far end of a flow that fails on another.
-    pub fn create(&self, selection: &Selection) -> Result<Option<Recording>> {
+    fn keep(&self, selection: &Selection) -> Keep {
+        match (self.write_failed, selection.is_default()) {
+            (true, _) => Keep::FailedFlows,
+            (false, true) => Keep::Everything,
+            (false, false) => Keep::SelectedFlows,
+        }
+    }
+
+    fn open(
+        &self,
+        options: RecorderOptions,
+        selection: &Selection,
+        timeout: Duration,
+    ) -> Result<Option<Recording>> {
         let Some(path) = &self.write else { return Ok(None) };
-        let keep = if selection.is_default() { Keep::Everything } else { Keep::SelectedFlows };
-        let options = RecorderOptions {
-            keep,
-            hold: HOLD,
-            devices: Vec::new(),
-            snaplen: self.snaplen,
-            cap: None,
-        };
-        let recorder = Recorder::create(path, options).with_context(|| cannot_write(path))?;
-        Ok(Some(Recording { recorder, path: path.clone() }))
+        let is_subset = options.keep == Keep::FailedFlows || !options.devices.is_empty();
+        let options = RecorderOptions { cap: self.max_size, ..options };
+        Ok(Some(Recording {
+            takes_stdout: self.takes_stdout(),
+            recorder: Recorder::create(path, options).with_context(|| cannot_write(path))?,
+            path: path.clone(),
+            selection: selection.clone(),
+            timeout,
+            is_subset,
+            run: RandomState::new().hash_one(std::process::id()),
+            text: String::new(),
+        }))
     }
 }
 
 pub struct Recording {
     recorder: Recorder,
     path: PathBuf,
+    takes_stdout: bool,
+    selection: Selection,
+    timeout: Duration,
+    is_subset: bool,
+    run: u64,
+    text: String,
 }
 
 impl Recording {
     pub fn takes_stdout(&self) -> bool {
-        self.path == Path::new("-")
+        self.takes_stdout
     }
 
-    pub fn push(&mut self, entry: Entry, placement: Option<Placement>) -> Result<()> {
+    pub fn push(&mut self, mut entry: Entry, placement: Option<Placement>) -> Result<()> {
+        // So that reading the file with no options shows what this run shows.
+        if let Record::Start(start) = &mut entry.record {
+            let is_narrowed = !self.selection.is_default() && self.selection != start.selection;
+            if self.is_subset || is_narrowed {
+                start.subset = Some(self.run.wrapping_add(start.subset.unwrap_or(0)));
+            }
+            if is_narrowed || start.selection.is_default() {
+                start.selection = self.selection.clone();
+            }
+            start.timeout = Some(self.timeout);
+        }
         let membership = placement.map(|Placement { flow, role, selected }| Membership {
             flow: flow.0,
             is_reply: role == Role::Reply,
@@ -85,15 +189,16 @@ impl Recording {
         if let Update::Early(report) | Update::Final(report) = update
             && let Some(finding) = report.findings.first()
         {
-            let text =
-                format!("{}, {}: {}", finding.cause, finding.certainty.name(), finding.summary);
-            let noted = self.recorder.annotate(report.id.0, &text, report.culprit.clone());
+            self.text = report.verdict.name().to_ascii_uppercase();
+            let certainty = finding.certainty.name();
+            self.text.extend([" ", finding.cause, ", ", certainty, ": ", &finding.summary]);
+            let noted = self.recorder.annotate(report.id.0, &self.text, report.culprit.clone());
             noted.with_context(|| cannot_write(&self.path))?;
         }
         match update {
             Update::Early(_) => Ok(()),
             Update::Final(report) => {
-                self.recorder.close(report.id.0, true, report.verdict == Verdict::Failed)
+                self.recorder.close(report.id.0, true, report.verdict.is_troubled())
             }
             Update::Unselected(id) => self.recorder.close(id.0, false, false),
         }
@@ -101,10 +206,22 @@ impl Recording {
     }
 
     pub fn finish(self) -> Result<()> {
-        self.recorder.finish().map(drop).with_context(|| cannot_write(&self.path))
+        self.recorder.finish().with_context(|| cannot_write(&self.path))
     }
 }
 
 fn cannot_write(path: &Path) -> String {
     format!("cannot write the recording {}", path.display())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::size;
+
+    #[test]
+    fn sizes_are_taken_as_people_write_them() {
+        assert_eq!(["50M", "50mb", "50 MiB", "51200k"].map(size), [Ok(50 << 20); 4]);
+        assert_eq!(size("1.5G"), Ok(3 << 29));
+        assert!(["", "50", "63K", "-1G", "inf", "5 parsecs"].map(size).iter().all(Result::is_err));
+    }
 }

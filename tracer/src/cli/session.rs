@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::args::Output;
 use super::record::Recording;
+use super::report::HtmlReport;
 use super::{Outcome, say, unless_unread};
 use crate::analysis::{self, Analysis, DEFAULT_TIMEOUT, Update};
 use crate::model::select::Selection;
@@ -20,6 +21,10 @@ pub struct Session {
     out: BufWriter<Stdout>,
     is_unread: bool,
     recording: Option<Recording>,
+    html: Option<HtmlReport>,
+    hides_healthy: bool,
+    /// Healthy flows' timelines are printed, whatever the page needs.
+    shows_timelines: bool,
     status: Option<StatusLine>,
     summary: Summary,
     observations: u64,
@@ -41,7 +46,8 @@ impl Session {
             false => Box::new(Terminal::new(Page::of_stdout(), output.timelines, output.failed)),
         };
         let timeout = output.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let timelines = (output.json || output.timelines) && !output.failed;
+        let shows_timelines = (output.json || output.timelines) && !output.failed;
+        let timelines = shows_timelines || (output.html.is_some() && !output.failed);
         let mut session = Self {
             has_selector: !selection.is_default(),
             analysis: Analysis::new(analysis::Options { selection, timeout, timelines }),
@@ -49,6 +55,9 @@ impl Session {
             out: BufWriter::with_capacity(1 << 16, io::stdout()),
             is_unread: false,
             recording,
+            html: output.html.as_deref().map(HtmlReport::create).transpose()?,
+            hides_healthy: output.failed,
+            shows_timelines,
             status: None,
             summary: Summary::default(),
             observations: 0,
@@ -62,6 +71,10 @@ impl Session {
         self.status = StatusLine::new();
     }
 
+    pub fn show_progress(&mut self, progress: impl Fn() -> String + Send + 'static) {
+        self.status = StatusLine::new().map(|status| status.with_progress(progress));
+    }
+
     /// Nobody reads the results any more.
     pub fn is_unread(&self) -> bool {
         self.is_unread
@@ -70,6 +83,7 @@ impl Session {
     pub fn warn(&mut self, warning: &str) {
         self.status.iter_mut().for_each(StatusLine::wipe);
         say(format_args!("warning: {warning}"));
+        self.html.iter_mut().for_each(|html| html.digest.warn(warning));
     }
 
     pub fn push(&mut self, entry: Entry) -> Result<()> {
@@ -82,6 +96,7 @@ impl Session {
             Record::Start(start) => self.show(|view, out| view.add_node(out, start))?,
             _ => {}
         }
+        self.html.iter_mut().for_each(|html| html.digest.note(&entry));
         let placement = self.analysis.push(&entry);
         if let Some(recording) = &mut self.recording {
             recording.push(entry, placement)?;
@@ -97,6 +112,14 @@ impl Session {
             Update::Early(report) => self.show(|view, out| view.early(out, report)),
             Update::Final(report) => {
                 self.summary.add(report);
+                if let Some(HtmlReport { digest, .. }) = &mut self.html
+                    && (report.verdict.is_troubled() || !self.hides_healthy)
+                {
+                    digest.add(report);
+                    if !digest.wants_healthy_timelines() && !self.shows_timelines {
+                        self.analysis.stop_healthy_timelines();
+                    }
+                }
                 self.show(|view, out| view.flow(out, report))
             }
             Update::Unselected(_) => Ok(()),
@@ -106,7 +129,7 @@ impl Session {
     /// For a live stream: shows what has been concluded so far.
     pub fn flush(&mut self) -> Result<()> {
         if !self.out.buffer().is_empty() {
-            self.status.iter_mut().for_each(StatusLine::wipe);
+            self.status.iter_mut().for_each(StatusLine::make_way);
             self.show(|_, out| out.flush())?;
         }
         if let Some(status) = &mut self.status {
@@ -122,7 +145,8 @@ impl Session {
         if summary.counts.flows == 0 && !self.is_unread {
             say(self.why_no_flows());
         }
-        self.recording.map(Recording::finish).transpose()?;
+        let recorded = self.recording.map_or(Ok(()), Recording::finish);
+        self.html.map_or(Ok(()), |html| html.finish(&summary)).and(recorded)?;
         Ok(if summary.counts.failed > 0 { Outcome::SomeFlowFailed } else { Outcome::NoFailure })
     }
 

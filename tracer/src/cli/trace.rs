@@ -60,7 +60,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     };
     let mut live =
         Live::attach(namespaces, &options, args.output.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
-    let recording = args.record.create(&options.selection)?;
+    let recording = args.record.create(&options.selection, &args.output)?;
     let nodes = std::slice::from_ref(live.start());
     let mut session = Session::begin(&args.output, options.selection, recording, nodes)?;
     live.begin(&mut session)?;

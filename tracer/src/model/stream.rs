@@ -73,6 +73,16 @@ pub struct Start {
     pub selection: Selection,
     /// Set by a merge: what was added to this node's times to put them on the common clock.
     pub clock: Option<ClockShift>,
+    /// Set where only some flows or devices were saved. Nodes that were cut down together share
+    /// the number, and have kept the same flows.
+    pub subset: Option<u64>,
+}
+
+impl Start {
+    /// Whether this node's part of a flow was saved if the other node's was.
+    pub fn was_saved_alike(&self, other: &Self) -> bool {
+        self.subset.is_none() || self.subset == other.subset
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 const OWNER_ONLY: u32 = 0o600;
@@ -36,6 +36,21 @@ pub fn is_same_file(input: &Path, output: &Path) -> bool {
     match (metadata(input, io::stdin().as_fd()), metadata(output, io::stdout().as_fd())) {
         (Ok(a), Ok(b)) => a.is_file() && (a.dev(), a.ino()) == (b.dev(), b.ino()),
         _ => false,
+    }
+}
+
+/// Whether what is written to the two would end up mixed. Neither need exist yet.
+pub fn is_same_output(a: &Path, b: &Path) -> bool {
+    let to_be_made = |path: &Path| {
+        let path = std::path::absolute(path).ok().filter(|_| !is_standard_stream(path))?;
+        Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
+    };
+    match [a, b].map(|path| metadata(path, io::stdout().as_fd())) {
+        _ if is_standard_stream(a) && is_standard_stream(b) => true,
+        [Ok(a), Ok(b)] => {
+            !a.file_type().is_char_device() && (a.dev(), a.ino()) == (b.dev(), b.ino())
+        }
+        _ => to_be_made(a).is_some_and(|a| Some(a) == to_be_made(b)),
     }
 }
 

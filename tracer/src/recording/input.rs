@@ -1,5 +1,6 @@
 //! The files and pipes that `read` was given.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek};
 use std::os::fd::AsFd;
@@ -33,6 +34,15 @@ impl Progress {
 
     pub(super) fn expect(&self, bytes: u64) {
         self.total.fetch_add(bytes, Relaxed);
+    }
+}
+
+impl fmt::Display for Progress {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.total() {
+            Some(total) => write!(out, "{}% read", (self.done() * 100 / total).min(100)),
+            None => write!(out, "{:.1} MB read", self.done() as f64 / 1e6),
+        }
     }
 }
 

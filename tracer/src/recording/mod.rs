@@ -5,11 +5,13 @@
 mod block;
 mod comment;
 mod container;
+mod devices;
 mod error;
 mod file;
 mod format;
 mod input;
 mod link;
+mod lull;
 mod merge;
 mod plain;
 mod reader;
@@ -18,7 +20,7 @@ mod rotation;
 mod writer;
 
 pub use error::{Problem, ReadError};
-pub use file::{create_private, is_same_file};
+pub use file::{create_private, is_same_file, is_same_output};
 pub use format::{FORMAT_VERSION, LARGEST_BLOCK};
 pub use input::Progress;
 pub use merge::Replay;

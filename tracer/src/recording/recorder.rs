@@ -11,22 +11,20 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use compact_str::CompactString;
 use foldhash::HashMap;
 
+use super::devices::DeviceChoice;
+use super::lull::Lull;
 use super::rotation::Rotation;
 use super::{Writer, comment, create_private};
 use crate::model::stream::Loss;
-use crate::model::{Entry, Event, NodeId, Packet, Record, Timestamp};
+use crate::model::{Entry, Packet, Record, Timestamp};
 use crate::text::printable;
 
 const MOST_QUEUED: usize = 32_768;
 const MOST_SET_ASIDE: usize = 16_384;
 const MOST_SET_ASIDE_OF_A_FLOW: usize = 256;
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
-/// Where only failures are kept, ticks are thinned this long after the last packet.
-const QUIET_AFTER: Duration = Duration::from_secs(120);
-const QUIET_TICK: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Keep {
@@ -39,8 +37,8 @@ pub struct RecorderOptions {
     pub keep: Keep,
     /// How long, in the stream's time, a packet waits for its flow's verdict.
     pub hold: Duration,
-    /// Keep only what a capture on these devices would hold.
-    pub devices: Vec<CompactString>,
+    /// Keep only what a capture on these devices would hold: `DEVICE` or `PLACE:DEVICE`.
+    pub devices: Vec<String>,
     /// Cut packets as [`Packet::kept_length`] says.
     pub snaplen: Option<usize>,
     /// Rotate to stay within this many bytes.
@@ -50,10 +48,15 @@ pub struct RecorderOptions {
 impl RecorderOptions {
     /// Packets reach the file within a second, unless they must await their flow's timeout.
     pub fn live(keep: Keep, timeout: Duration) -> Self {
-        let hold = match keep {
-            Keep::FailedFlows => timeout.saturating_add(Duration::from_secs(2)),
-            _ => Duration::from_millis(500),
-        };
+        let waiting = Self::replay(keep, timeout);
+        let hold =
+            if keep == Keep::FailedFlows { waiting.hold } else { Duration::from_millis(500) };
+        Self { hold, ..waiting }
+    }
+
+    /// Packets await their flow's timeout, so that their comments can hold its finding.
+    pub fn replay(keep: Keep, timeout: Duration) -> Self {
+        let hold = timeout.saturating_add(Duration::from_secs(2));
         Self { keep, hold, devices: Vec::new(), snaplen: None, cap: None }
     }
 }
@@ -72,9 +75,9 @@ pub struct Recorder {
     queue: VecDeque<(Entry, Option<Membership>)>,
     flows: HashMap<u64, Flow>,
     set_aside: usize,
+    ends: Vec<Entry>,
     now: Timestamp,
     flushed: Timestamp,
-    last_tick: HashMap<NodeId, Timestamp>,
 }
 
 #[derive(Default)]
@@ -112,35 +115,47 @@ impl Flow {
 struct Output {
     writer: Writer<File>,
     rotation: Option<Rotation>,
+    devices: Option<DeviceChoice>,
+    lull: Option<Lull>,
     comment: String,
-    packets: u64,
     last_packet: Timestamp,
 }
 
 impl Recorder {
     /// `-` is standard output.
     pub fn create(path: &Path, options: RecorderOptions) -> io::Result<Self> {
-        let writer = Writer::new(create_private(path)?)?;
-        let rotation = options.cap.map(|cap| Rotation::new(path, cap)).transpose()?;
-        let last_packet = Timestamp(0);
+        let mut writer = Writer::new(create_private(path)?)?;
+        let devices = (!options.devices.is_empty()).then(|| DeviceChoice::new(&options.devices));
+        writer.is_plain = devices.is_some();
+        let output = Output {
+            writer,
+            rotation: options.cap.map(|cap| Rotation::new(path, cap)).transpose()?,
+            devices,
+            lull: (options.keep == Keep::FailedFlows).then(|| Lull::new(options.hold)),
+            comment: String::new(),
+            last_packet: Timestamp(0),
+        };
         Ok(Self {
             options,
-            output: Output { writer, rotation, comment: String::new(), packets: 0, last_packet },
+            output,
             queue: VecDeque::new(),
             flows: HashMap::default(),
             set_aside: 0,
+            ends: Vec::new(),
             now: Timestamp(0),
             flushed: Timestamp(0),
-            last_tick: HashMap::default(),
         })
     }
 
     /// Takes the next entry of the stream, after the analysis has seen it.
     pub fn push(&mut self, mut entry: Entry, membership: Option<Membership>) -> io::Result<()> {
-        self.now = self.now.max(entry.time);
-        if !self.narrow(&mut entry) {
-            return Ok(());
+        let is_packet = matches!(entry.record, Record::Observation(_));
+        // Before time moves on, since the findings that this entry brings are still to be told.
+        if !is_packet || self.queue.len() > MOST_QUEUED {
+            self.release(self.options.hold)?;
         }
+        self.now = self.now.max(entry.time);
+        self.narrow(&mut entry);
         if let Some(membership) = membership {
             let flow = self.flows.entry(membership.flow).or_default();
             flow.queued += 1;
@@ -150,11 +165,11 @@ impl Recorder {
                 Keep::FailedFlows => false,
             };
         }
-        let is_packet = matches!(entry.record, Record::Observation(_));
         let is_start = matches!(entry.record, Record::Start(_));
         self.output.writer.learn_names(&entry);
+        self.output.devices.iter_mut().for_each(|devices| devices.learn_names(&entry));
         self.queue.push_back((entry, membership));
-        if !is_packet || self.queue.len() > MOST_QUEUED {
+        if is_start {
             self.release(self.options.hold)?;
         }
         if !is_packet && (is_start || self.now - self.flushed >= FLUSH_EVERY) {
@@ -176,8 +191,9 @@ impl Recorder {
         if let Some(mut culprit) = culprit.filter(has_gone)
             && flow.wanted
             && flow.set_aside.is_empty()
-            && self.narrow(&mut culprit)
+            && self.output.takes(&culprit)
         {
+            self.narrow(&mut culprit);
             culprit.time = self.output.last_packet;
             let comment = format!("flow {id}; {finding}");
             self.output.emit(&culprit, |writer| writer.write_copy(&culprit, &comment))?;
@@ -201,37 +217,29 @@ impl Recorder {
         Ok(())
     }
 
-    /// Returns how many packets were written.
-    pub fn finish(mut self) -> io::Result<u64> {
+    pub fn finish(mut self) -> io::Result<()> {
         self.release(Duration::ZERO)?;
+        self.ends.iter().try_for_each(|end| self.output.write(end, None, None))?;
         let file = self.output.writer.finish()?;
         // Some file systems report a full disk no sooner.
         if file.metadata()?.is_file() {
             file.sync_data()?;
         }
-        Ok(self.output.packets)
+        let complaint = self.output.devices.and_then(|devices| devices.complaint());
+        complaint.map_or(Ok(()), |complaint| Err(io::Error::other(complaint)))
     }
 
-    /// Applies the options that need no verdict. Returns whether anything is left.
-    fn narrow(&self, entry: &mut Entry) -> bool {
-        let devices = &self.options.devices;
-        match &mut entry.record {
-            Record::Observation(observation) => {
-                if let Some(snaplen) = self.options.snaplen
-                    && let Some(packet) = Packet::parse(&observation.bytes, observation.length)
-                {
-                    observation.bytes.truncate(packet.kept_length(snaplen));
-                }
-                let is_hop =
-                    matches!(observation.event, Event::Seen | Event::Receive | Event::Transmit);
-                devices.is_empty() || (is_hop && devices.contains(&observation.device.name))
+    fn narrow(&self, entry: &mut Entry) {
+        match (&mut entry.record, self.options.snaplen) {
+            (Record::Observation(seen), Some(snaplen)) if seen.bytes.len() > snaplen => {
+                let packet = Packet::parse(&seen.bytes, seen.length);
+                seen.bytes.truncate(packet.map_or(usize::MAX, |it| it.kept_length(snaplen)));
             }
             // What happened elsewhere on the node is gone, so its absence must prove nothing.
-            Record::Start(start) if !devices.is_empty() => {
+            (Record::Start(start), _) if self.output.devices.is_some() => {
                 start.coverage = Default::default();
-                true
             }
-            _ => true,
+            _ => {}
         }
     }
 
@@ -244,9 +252,7 @@ impl Recorder {
             }
             let Some((flow, id)) = flow.zip(membership.map(|membership| membership.flow)) else {
                 let (entry, _) = self.queue.pop_front().expect("the queue has a front");
-                if self.is_wanted(&entry) {
-                    self.output.write(&entry, None, None)?;
-                }
+                self.release_flowless(entry)?;
                 continue;
             };
             flow.queued -= 1;
@@ -272,25 +278,35 @@ impl Recorder {
         Ok(())
     }
 
-    /// Of an entry that belongs to no flow.
-    fn is_wanted(&mut self, entry: &Entry) -> bool {
+    fn release_flowless(&mut self, entry: Entry) -> io::Result<()> {
         match entry.record {
-            Record::Observation(_) => self.options.keep == Keep::Everything,
-            Record::Tick if self.options.keep == Keep::FailedFlows => {
-                let last = self.last_tick.entry(entry.node).or_default();
-                let is_wanted = entry.time - self.output.last_packet < QUIET_AFTER
-                    || entry.time - *last >= QUIET_TICK;
-                if is_wanted {
-                    *last = entry.time;
-                }
-                is_wanted
+            Record::Observation(_) if self.options.keep != Keep::Everything => return Ok(()),
+            // Another node's flow may yet want what is set aside of this node.
+            Record::End if self.set_aside > 0 => {
+                self.ends.push(entry);
+                return Ok(());
             }
-            _ => true,
+            Record::Start(_) => {
+                for end in self.ends.extract_if(.., |end| end.node == entry.node) {
+                    self.output.write(&end, None, None)?;
+                }
+            }
+            _ => {}
         }
+        self.output.write(&entry, None, None)
     }
 }
 
 impl Output {
+    fn takes(&mut self, entry: &Entry) -> bool {
+        match (&entry.record, &mut self.devices) {
+            (Record::Observation(seen), Some(devices)) => devices.takes(entry.node, seen),
+            (Record::Observation(_), None) => true,
+            (Record::Fact(_), Some(_)) => false,
+            _ => self.lull.as_mut().is_none_or(|lull| lull.lets_through(entry)),
+        }
+    }
+
     fn catch_up(&mut self, flow: &mut Flow) -> io::Result<()> {
         for (entry, membership) in std::mem::take(&mut flow.set_aside) {
             self.write(&entry, membership, flow.finding.as_deref())?;
@@ -304,12 +320,17 @@ impl Output {
         membership: Option<Membership>,
         finding: Option<&str>,
     ) -> io::Result<()> {
+        if !self.takes(entry) {
+            return Ok(());
+        }
         let mut text = std::mem::take(&mut self.comment);
         text.clear();
         if let Record::Observation(observation) = &entry.record {
             comment::describe(&mut text, observation, membership);
             text.extend(finding.into_iter().flat_map(|finding| ["; ", finding]));
-            self.packets += 1;
+            for fact in self.lull.as_mut().map(|lull| lull.end(entry.time)).unwrap_or_default() {
+                self.emit(&fact, |writer| writer.write(&fact, ""))?;
+            }
             self.last_packet = self.last_packet.max(entry.time);
         }
         let result = self.emit(entry, |writer| writer.write(entry, &text));

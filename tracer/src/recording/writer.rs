@@ -24,6 +24,8 @@ const WRITE_SIZE: usize = 64 << 10;
 const SNAPLEN: u32 = 262_144;
 
 pub struct Writer<W> {
+    /// Observations are to be read back as those of a plain capture.
+    pub(super) is_plain: bool,
     output: W,
     buffer: Vec<u8>,
     written: u64,
@@ -39,6 +41,7 @@ impl<W: Write> Writer<W> {
     pub fn new(output: W) -> io::Result<Self> {
         let run = RandomState::new().hash_one(std::process::id());
         let mut writer = Self {
+            is_plain: false,
             output,
             buffer: Vec::with_capacity(2 * WRITE_SIZE),
             written: 0,
@@ -186,7 +189,13 @@ impl<W: Write> Writer<W> {
         block.text(option::COMMENT, comment);
         if !is_copy {
             let flags = if observation.ethernet.is_some() { HAS_ETHERNET } else { 0 };
-            block.encoded_option(&[flags], observation)?;
+            let Observation { event, expects_answer, .. } = observation;
+            let plain = self.is_plain.then(|| Observation {
+                event: event.clone(),
+                expects_answer: *expects_answer,
+                ..Observation::default()
+            });
+            block.encoded_option(&[flags], plain.as_ref().unwrap_or(observation))?;
         }
         block.close_with_options()
     }
@@ -218,7 +227,8 @@ impl<W: Write> Writer<W> {
         block.text(option::INTERFACE_NAME, &printable(&place.device.name));
         block.text(option::INTERFACE_DESCRIPTION, &printable(&description));
         block.option(option::INTERFACE_RESOLUTION, &[9]);
-        block.encoded_option(&[], &place)?;
+        let netns = if self.is_plain { 0 } else { place.netns };
+        block.encoded_option(&[], &Place { netns, ..place.clone() })?;
         block.close_with_options()?;
         let id = self.interface_count;
         self.interface_count += 1;

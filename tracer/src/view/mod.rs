@@ -1,5 +1,7 @@
 //! Reports to text: the terminal, JSON and HTML.
 
+mod clock;
+pub mod html;
 pub mod json;
 mod search_path;
 mod status;

@@ -1,7 +1,10 @@
 //! Recordings and plain captures, tested without privilege.
 
 mod bad_input;
+mod browser;
 mod build;
+mod command;
+mod html;
 mod live_merge;
 mod merge;
 mod plain;

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use svctrace::model::{Answer, Entry, Event, Fact, Query, Record};
+use svctrace::model::{Answer, Entry, Event, Fact, NodeId, Query, Record};
 use svctrace::recording::{
     Keep, Membership, Progress, Recorder, RecorderOptions, Replay, SMALLEST_CAP, older_part,
 };
@@ -65,7 +65,7 @@ impl Run {
 fn a_packet_is_on_disk_within_a_second() {
     let mut run = Run::new(Keep::Everything, None);
     run.packet(1, true);
-    run.wait(800);
+    run.wait(900);
     assert_eq!(run.flows_on_disk(), [1]);
 }
 
@@ -114,12 +114,24 @@ fn packets_that_could_not_be_held_count_as_lost() {
 #[test]
 fn a_quiet_hour_of_keeping_failures_takes_little_room() {
     let mut run = Run::new(Keep::FailedFlows, None);
+    let setting = |value: u16| {
+        let query = Query::Sysctl { netns: 1, path: "net/ipv4/ip_forward".into() };
+        Record::Fact(Box::new(Fact { query, answer: Answer::Sysctl(Some(value.to_string())) }))
+    };
     for flow in 0..3600 {
         run.packet(flow, true);
+        run.push(setting(flow));
         run.wait(1000);
         run.recorder.close(flow.into(), true, false).unwrap();
     }
     assert!(fs::metadata(&run.path).unwrap().len() < 4000);
+
+    run.packet(3600, true);
+    run.recorder.close(3600, true, true).unwrap();
+    run.wait(1000);
+    let entries = read(&fs::read(&run.path).unwrap()).unwrap().0;
+    let facts: Vec<_> = entries.iter().filter(|it| matches!(it.record, Record::Fact(_))).collect();
+    assert_eq!((facts.len(), &facts[0].record), (1, &setting(3599)), "the latest is kept");
 }
 
 #[test]
@@ -148,4 +160,16 @@ fn rotated_parts_stay_within_the_cap_and_read_alone_or_as_one() {
     assert!(ids.len() > observations(&alone).len());
     assert_eq!((&ids, replay.take_warnings()), (&(ids[0]..2000).collect(), vec![]));
     assert_eq!(both.iter().filter(|entry| entry.record == fact).count(), 1);
+}
+
+#[test]
+fn a_node_does_not_end_before_what_is_set_aside_of_it() {
+    let mut run = Run::new(Keep::FailedFlows, None);
+    run.packet(1, true);
+    run.wait(10_000);
+    run.push(Record::End);
+    run.recorder.push(Entry { node: NodeId(1), ..entry(run.now, start("b")) }, None).unwrap();
+    run.recorder.close(1, true, true).unwrap();
+    run.recorder.finish().unwrap();
+    assert_eq!(observations(&read(&fs::read(&run.path).unwrap()).unwrap().0).len(), 1);
 }

@@ -19,6 +19,8 @@ mod services;
 mod sockopt;
 mod statement;
 mod table;
+#[doc(hidden)]
+pub mod unchecked;
 mod walk;
 mod xt;
 

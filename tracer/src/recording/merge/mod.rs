@@ -151,10 +151,11 @@ impl Replay {
         let shifts = clock::align(&samples, &vec![0; samples.len()]);
         for (survey, shift) in surveys.into_iter().zip(shifts) {
             let mut nodes = BTreeMap::new();
-            for (node, (_, start)) in survey.starts {
+            for (node, (_, mut start)) in survey.starts {
                 let id = u16::try_from(self.starts.len())
                     .map_err(|_| Problem::TooManyNodes.of(&survey.parts[0].name))?;
                 nodes.insert(node, NodeId(id));
+                note_shift(&mut start, shift);
                 self.starts.push(start);
             }
             let reader = Input::reread(&survey.parts, progress)?;
@@ -222,14 +223,19 @@ impl Survey {
     }
 }
 
-/// Puts an entry on the common clock. A node that was merged before keeps the sum of its shifts.
+/// Puts an entry on the common clock.
 fn shift(entry: &mut Entry, by: ClockShift) {
     entry.time.0 = entry.time.0.saturating_add_signed(by.nanos);
     if let Record::Start(start) = &mut entry.record {
-        let earlier = start.clock.unwrap_or_default();
-        start.clock = Some(ClockShift {
-            nanos: earlier.nanos.saturating_add(by.nanos),
-            packets: if by.packets > 0 { by.packets } else { earlier.packets },
-        });
+        note_shift(start, by);
     }
+}
+
+/// A node that was merged before keeps the sum of its shifts.
+fn note_shift(start: &mut Start, by: ClockShift) {
+    let earlier = start.clock.unwrap_or_default();
+    start.clock = Some(ClockShift {
+        nanos: earlier.nanos.saturating_add(by.nanos),
+        packets: if by.packets > 0 { by.packets } else { earlier.packets },
+    });
 }

@@ -81,7 +81,11 @@ impl Terminal {
 }
 
 impl View for Terminal {
-    fn begin(&mut self, _: &mut dyn Write, _: &[Start]) -> io::Result<()> {
+    fn begin(&mut self, out: &mut dyn Write, nodes: &[Start]) -> io::Result<()> {
+        for statement in super::clock::statements(nodes) {
+            self.page.wrap(out, "", 0, &statement)?;
+            self.after_block = Some(true);
+        }
         Ok(())
     }
 

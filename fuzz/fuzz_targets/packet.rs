@@ -1,0 +1,19 @@
+//! IP packets, with their tunnels, ICMP quotes, DNS questions and checksums.
+
+#![no_main]
+
+use svctrace::model::Packet;
+use svctrace::model::packet::{Question, verify_checksums};
+use svctrace::text::printable;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let length = bytes.len() as u32;
+    let Some(packet) = Packet::parse(bytes, length) else { return };
+    verify_checksums(&packet, bytes);
+    if let Some(question) = bytes.get(packet.payload_offset..).and_then(Question::parse) {
+        assert_eq!(printable(&question.name), question.name);
+    }
+    // A recording keeps only this much, and must be read the same way.
+    let kept = &bytes[..bytes.len().min(packet.kept_length(0))];
+    assert_eq!(Packet::parse(kept, length), Some(packet));
+});

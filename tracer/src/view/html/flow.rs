@@ -1,0 +1,81 @@
+//! One flow: a line that opens to its findings and its diagram.
+
+use std::net::SocketAddr;
+
+use maud::{Markup, html};
+
+use super::diagram::diagram;
+use super::{text, verdict};
+use crate::model::Protocol;
+use crate::model::report::{Finding, Report};
+
+pub fn flow(report: &Report, open: bool) -> Markup {
+    let protocol = report.protocol;
+    let name = report.verdict.name();
+    // Without translation, the backend is the target itself.
+    let pod = report.backend_name.as_deref().filter(|_| report.backend.is_none());
+    html! {
+        details.flow.(name) #{ "flow-" (report.id.0) } data-verdict=(name) open[open] {
+            summary {
+                (verdict(report.verdict))
+                (end(report.client_name.as_deref(), report.client, protocol)) " → "
+                (target(report.service.as_deref().or(pod), report.target, protocol))
+                @if let Some(backend) = report.backend {
+                    " via " (end(report.backend_name.as_deref(), backend, protocol))
+                }
+                @if let Some(dns) = &report.dns {
+                    " · " (dns.record_type.as_str()) " " (text(&dns.name))
+                    @if let Some(rcode) = &dns.rcode { " " (rcode.as_str()) }
+                }
+                @if let Some(latency) = report.latency {
+                    " · " (format!("{:.1}", latency.as_secs_f64() * 1000.0)) " ms"
+                }
+                @if report.retries > 0 { " · retries: " (report.retries) }
+                @if let Some(first) = report.findings.first() { " · " code { (first.cause) } }
+            }
+            @if let Some(note) = report.note { p { "No verdict: " (note) "." } }
+            (diagram(report))
+            @for (index, own) in report.findings.iter().enumerate() {
+                @if index > 0 { h3 { "Also: " (text(&own.headline)) } }
+                (advice(own, true))
+            }
+        }
+    }
+}
+
+pub fn advice(finding: &Finding, with_evidence: bool) -> Markup {
+    html! {
+        dl {
+            dt { "Why" }
+            dd { (text(&finding.summary)) }
+            @if with_evidence && !finding.evidence.is_empty() {
+                dt { "Evidence" }
+                dd { ul { @for line in &finding.evidence { li { (text(line)) } } } }
+            }
+            dt { "Fix" }
+            dd {
+                (text(&finding.fix))
+                @for command in &finding.commands { pre { (text(command)) } }
+            }
+        }
+    }
+}
+
+/// A ping has no ports to show.
+pub fn address(address: SocketAddr, protocol: Protocol) -> String {
+    if protocol == Protocol::Icmp { address.ip().to_string() } else { address.to_string() }
+}
+
+pub fn target(name: Option<&str>, at: SocketAddr, protocol: Protocol) -> Markup {
+    html! {
+        (end(name, at, protocol))
+        span.mono { @if protocol == Protocol::Icmp { " ping" } @else { "/" (protocol) } }
+    }
+}
+
+pub fn end(name: Option<&str>, at: SocketAddr, protocol: Protocol) -> Markup {
+    html! {
+        @if let Some(name) = name { (text(name)) " " }
+        span.mono { (address(at, protocol)) }
+    }
+}

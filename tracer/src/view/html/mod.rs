@@ -1,0 +1,32 @@
+//! One self-contained page about a trace. It loads nothing, and all text in it is escaped.
+
+mod causes;
+mod diagram;
+mod digest;
+mod flow;
+mod lanes;
+mod page;
+
+use maud::{Markup, Render};
+
+pub use digest::Digest;
+pub use page::page;
+
+use crate::model::report::Verdict;
+use crate::text::printable;
+
+/// Other people's text. The template escapes markup; this spells out what would reorder a line.
+fn text(text: &str) -> Markup {
+    printable(text).render()
+}
+
+/// A sign and a word, so that colour is never needed.
+fn verdict(verdict: Verdict) -> Markup {
+    let sign = match verdict {
+        Verdict::Ok => '✓',
+        Verdict::Degraded => '▲',
+        Verdict::Failed => '✗',
+        Verdict::Unknown => '?',
+    };
+    maud::html! { span.verdict.(verdict.name()) { span aria-hidden="true" { (sign) " " } (verdict.name()) } }
+}
