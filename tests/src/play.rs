@@ -260,7 +260,7 @@ impl Play<'_> {
         Ok(commands)
     }
 
-    fn save(&self, recording: &str) -> Result<()> {
+    pub fn save(&self, recording: &str) -> Result<()> {
         if let (Some(folder), Some((_, file))) = (&self.settings.save, recording.rsplit_once('/')) {
             fs::create_dir_all(folder)?;
             fs::copy(

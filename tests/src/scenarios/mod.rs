@@ -1,5 +1,6 @@
 //! Every scenario, a file for each family.
 
+mod capture;
 mod checksum;
 mod command_line;
 mod conntrack;
@@ -8,8 +9,10 @@ mod filter;
 mod general;
 mod harmless;
 mod healthy;
+mod hostile;
 mod overload;
 mod packets;
+mod recording;
 mod reply;
 mod resolver;
 mod routing;
@@ -50,6 +53,9 @@ pub fn all() -> Vec<Scenario> {
         resolver::add,
         general::add,
         command_line::add,
+        hostile::add,
+        recording::add,
+        capture::add,
         overload::add,
         harmless::add,
         packets::add,

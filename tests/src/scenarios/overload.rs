@@ -1,14 +1,12 @@
-//! A tracer that cannot keep up or cannot write must say so, and must not take a gap for a fault.
+//! A tracer that cannot keep up must say so, and must not take a gap for a fault.
 
 use std::io::Read;
-use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 use anyhow::{Result, ensure};
-use nix::sys::signal::Signal::{SIGCONT, SIGKILL, SIGSTOP};
+use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 
 use super::prelude::*;
-use crate::judge::{Flow, Trace, flows_of, mentions};
+use crate::judge::{Flow, Trace, flows_of};
 use crate::stage::{Process, poll_until};
 
 const TINY_RING: &str = "--json --ring-size 65536 --timeout 2s -- cat";
@@ -17,8 +15,6 @@ pub fn add(all: &mut Catalogue) {
     all.add("overload/stopped-reader", &[ROUTED], stopped_reader);
     all.add("overload/failure-in-a-flood", &[ROUTED], failure_in_a_flood);
     all.add("overload/blocked-pipe", &[ROUTED], |lab| lookups(lab, 1000).drill(blocked_pipe));
-    all.add("recording/killed", &[ROUTED], |lab| lookups(lab, 1).drill(killed_while_recording));
-    all.add("recording/disk-full", &[ROUTED], |lab| lookups(lab, 1).drill(disk_full));
 }
 
 /// Every one of them works.
@@ -98,36 +94,4 @@ fn blocked_pipe(play: &Play) -> Result<()> {
         trace.summary
     );
     ensure_honest(&trace.flows)
-}
-
-/// The file is private, is flushed while the tracer runs, and is readable without its end.
-fn killed_while_recording(play: &Play) -> Result<()> {
-    let file = play.stage.file("cut.pcapng");
-    let mut tracer = play.start_tracer(&format!("--json -w {file}"))?;
-    play.perform(false)?;
-    let is_flushed =
-        || Ok(play.read(std::slice::from_ref(&file)).is_ok_and(|it| it.count("ok") == 1));
-    poll_until("the flow is in the file", is_flushed)?;
-    tracer.signal(SIGKILL)?;
-    tracer.wait()?;
-    let mode = std::fs::metadata(&file)?.permissions().mode() & 0o777;
-    ensure!(mode == 0o600, "the recording's mode is {mode:o}");
-    let mut reader =
-        Process::spawn(Command::new(&play.settings.svctrace).args(["read", "--json", &file]))?;
-    play.judge().whole(&reader.trace()?)?;
-    ensure!(reader.stderr.text().contains("cut.pcapng"), "no warning: {}", reader.stderr.text());
-    Ok(())
-}
-
-fn disk_full(play: &Play) -> Result<()> {
-    let script = "mount -t tmpfs -o size=16k tiny \"$0\" && exec \"$@\"";
-    let folder = play.stage.file("tiny");
-    std::fs::create_dir(&folder)?;
-    let tracer = play.tracer(&format!("--json -w {folder}/full.pcapng"));
-    let wrapper = ["unshare", "--mount", "sh", "-c", script, &folder];
-    let mut tracer = Process::spawn(&mut super::command_line::wrapped(&wrapper, &tracer))?;
-    poll_until("the disk is full", || play.perform(false).and_then(|()| tracer.has_exited()))?;
-    let (status, message) = (tracer.wait()?, tracer.stderr.text());
-    ensure!(status.code() == Some(2) && mentions(&message, "no space"), "{status}: {message}");
-    Ok(())
 }

@@ -1,11 +1,6 @@
-//! Packets whose headers or payload are not where they usually are, and text that means harm.
+//! Packets whose headers or payload are not where they usually are.
 
-use anyhow::ensure;
-
-use super::filter::RULE_UNKNOWN;
 use super::prelude::*;
-use crate::judge::Trace;
-use crate::server::HOSTILE;
 use crate::stage::sys;
 
 pub fn add(all: &mut Catalogue) {
@@ -18,8 +13,6 @@ pub fn add(all: &mut Catalogue) {
     );
     all.add("packets/vlan", &[remote], vlan);
     all.add("packets/ip-options", &[ROUTED, ROUTED.ipv6()], ip_options);
-    all.add("hostile/device-name", &[BRIDGED], hostile_device);
-    all.add("hostile/dns-name-comment-and-process", &[ROUTED], hostile_words);
 }
 
 fn large_answer() -> Expect {
@@ -93,54 +86,4 @@ fn ip_options(lab: &mut Lab) -> Case {
     });
     let expect = Expect::ok().via(pod.endpoint()).showing(&[&dns::NAME, &"NOERROR"]);
     Case::healthy().options("--port 53").attempt(client, Works, expect)
-}
-
-/// Plays the case as usual, and then looks at what the terminal would show of it.
-fn with_terminal(play: &Play) -> anyhow::Result<Trace> {
-    let trace = play.round(false)?.remove(0);
-    play.judge().whole(&trace)?;
-    let shown = play.render(&play.recordings(false))?;
-    ensure!(shown.contains("[2J"), "the hostile text is not shown at all:\n{shown}");
-    ensure!(!shown.contains('\x1b'), "an escape sequence reached the terminal:\n{shown:?}");
-    Ok(trace)
-}
-
-/// The printed fix names the device, and must work.
-fn hostile_device(lab: &mut Lab) -> Case {
-    let node = lab.first_node();
-    let (pod, app) = lab.app(&node);
-    let link = |name: &str, change: &str| node.run(format!("ip link set {name} {change}"));
-    lab.given([
-        link(&pod.veth, "down"),
-        link(&pod.veth, &format!("name {HOSTILE} up")),
-        lab.await_path(&node, &pod),
-    ]);
-    let hairpin = |flag| link(HOSTILE, &format!("type bridge_slave hairpin {flag}"));
-    Case::fault(hairpin("off"))
-        .attempt(pod.get(app.target()), TimesOut, Expect::failed("hairpin-disabled"))
-        .printed_fix(hairpin("on"))
-        .drill(|play| {
-            let commands = play.mend(Some(&with_terminal(play)?))?;
-            ensure!(!commands.concat().contains('\x1b'), "a command holds an escape: {commands:?}");
-            play.perform(true)
-        })
-}
-
-fn hostile_words(lab: &mut Lab) -> Case {
-    let node = lab.first_node();
-    let web = lab.pod(&node, "web");
-    let (mute, barred) =
-        (lab.server_pod(&node, "mute", Server::Impostor), lab.pod(&node, "barred"));
-    let question = vec![vec![(format!("{HOSTILE}.cluster.local"), dns::A)]];
-    let rule = format!(
-        "iptables-nft -I FORWARD -d {} -m comment --comment {HOSTILE} -j DROP",
-        barred.address
-    );
-    let silent =
-        Expect::failed("server-silent").or_without_kprobes(&["no-reply"]).naming(&[&"$(x)"]);
-    let dropped = Expect::failed("rule-drop").or_without_kprobes(RULE_UNKNOWN).naming(&[&"$(x)"]);
-    Case::fault(node.run(rule))
-        .attempt(web.resolve(0, mute.endpoint(), question), TimesOut, silent)
-        .attempt(web.lookup(barred.at(53)), TimesOut, dropped)
-        .drill(|play| with_terminal(play).map(drop))
 }
