@@ -164,9 +164,7 @@ impl Play<'_> {
         let start = |(fence, recording): (&Fence, &String)| {
             let mut command = fence.command(&self.settings.svctrace);
             command.args(["--json", &timeout]).args(&self.case.options);
-            if self.can_record() {
-                command.args(["-w", recording]);
-            }
+            command.args(["-w", recording]);
             Process::spawn(command.args(UNTIL_INPUT_ENDS))
         };
         let mut tracers: Vec<_> =
@@ -179,24 +177,15 @@ impl Play<'_> {
             let live = tracer.trace();
             self.note(|| Ok(tracer.stderr.text() + &tracer.stdout.text()))?;
             let live = live?;
-            if self.can_record() {
-                self.save(recording)?;
-                let replayed = self.read(std::slice::from_ref(recording)).context("replaying")?;
-                check_replay(&live, &replayed)?;
-            }
+            self.save(recording)?;
+            let replayed = self.read(std::slice::from_ref(recording)).context("replaying")?;
+            check_replay(&live, &replayed)?;
             traces.push(live);
         }
         if recordings.len() > 1 {
             traces.push(self.read(&recordings).context("merging")?);
         }
         Ok(traces)
-    }
-
-    fn can_record(&self) -> bool {
-        static CAN: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
-        *CAN.get_or_init(|| {
-            run_here(&[&*self.settings.svctrace.to_string_lossy(), "read", "--help"], "").is_ok()
-        })
     }
 
     pub fn recordings(&self, mended: bool) -> Vec<String> {

@@ -32,13 +32,16 @@ fn truncated(lab: &mut Lab) -> Case {
     let web = lab.pod(&node, "web");
     let (_, dns) = lab.dns(&node);
     let rule = "FORWARD -p tcp --dport 53 -j DROP";
-    let client = web.dig_for(dns.target(), &format!("+bufsize=512 TXT {}", dns::LARGE_NAME));
-    let expect = Expect::failed("dns-truncated-tcp-blocked")
-        .proven_or_likely()
-        .naming(&[&dns::LARGE_NAME, &"TCP"]);
+    let mut client = web.dig_for(dns.target(), &format!("+bufsize=512 TXT {}", dns::LARGE_NAME));
+    // The exchange over UDP is as it should be; it is the retry that fails.
+    client.protocol = Tcp;
+    let expect = Expect::failed("dns-truncated-tcp-blocked").proven_or_likely().naming(&[
+        &dns::LARGE_NAME,
+        &"TCP",
+        &"FORWARD",
+    ]);
     Case::fault(lab.iptables(&node, "filter", format!("-I {rule}")))
         .attempt(client, TimesOut, expect)
-        .side_effects(&["rule-drop", "netfilter-drop", "dns-truncated-tcp-blocked"])
         .fix(lab.iptables(&node, "filter", format!("-D {rule}")))
 }
 

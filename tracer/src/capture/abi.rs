@@ -23,7 +23,6 @@ pub const CONNTRACK_TUPLE: usize = 40;
 pub const STACK_FRAMES: usize = 6;
 pub const SYMBOL_LENGTH: usize = 64;
 /// How many of other people's TCX programs on one hook can be told apart.
-pub const TCX_MARKERS: usize = 4;
 
 /// The first word of every ring record.
 pub mod kind {

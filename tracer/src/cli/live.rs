@@ -79,7 +79,17 @@ impl Live {
         for netns in if is_fenced { self.namespaces.ids() } else { vec![self.namespaces.host()] } {
             let query = Query::Namespace { netns };
             let answer = self.node.answer(&query);
-            if matches!(&answer, Answer::Namespace(found) if found.is_host || found.is_node()) {
+            let Answer::Namespace(found) = &answer else { continue };
+            if !found.is_host && !found.is_node() {
+                continue;
+            }
+            let has_tunnel = found.links.iter().any(|link| link.tunnel.is_some());
+            let outward =
+                found.links.iter().filter(|link| has_tunnel && link.up && !link.leads_to_pod());
+            let devices: Vec<u32> = outward.map(|link| link.index).collect();
+            self.send(session, Record::Fact(Box::new(Fact { query, answer })))?;
+            for query in devices.into_iter().map(|device| Query::Offload { netns, device }) {
+                let answer = self.node.answer(&query);
                 self.send(session, Record::Fact(Box::new(Fact { query, answer })))?;
             }
         }

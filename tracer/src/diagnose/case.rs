@@ -50,7 +50,13 @@ pub(super) use ask;
 impl<'a> Case<'a> {
     pub fn ask(&self, place: Place, query: Query) -> Option<&'a Answer> {
         // A plain capture has no facts, and never will.
-        (place.netns != 0).then(|| self.facts.get(place.node, query))?
+        if place.netns == 0 {
+            return None;
+        }
+        // A node that saw nothing wrong has read these only once, and they seldom change.
+        let lasting =
+            matches!(query, Query::Namespace { .. } | Query::Offload { .. }).then(|| query.clone());
+        self.facts.get(place.node, query).or_else(|| self.facts.store.peek(place.node, lasting?))
     }
 
     pub fn namespace(&self, place: Place) -> Option<&'a Namespace> {
@@ -178,6 +184,16 @@ impl<'a> Case<'a> {
             place,
             format!("sysctl -w {}", shell_word(&format!("{}={value}", sysctl_name(path)))),
         )
+    }
+
+    /// How the packet ended, in words.
+    pub fn fate(&self) -> String {
+        match self.drop() {
+            Some((at, drop)) => {
+                format!("it was dropped {}: {}", self.at(at), super::reasons::describe(drop))
+            }
+            None => format!("it was last seen {}", self.at(self.last())),
+        }
     }
 
     /// How often the packet was sent, in words.

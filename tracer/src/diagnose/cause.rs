@@ -80,8 +80,17 @@ impl Draft {
         self
     }
 
+    /// Adds all that is known of the rule to the evidence.
     pub fn blaming(mut self, rule: &Rule) -> Self {
         self.0.rule = Some(rule.clone());
+        self.and(super::rules::evidence(rule))
+    }
+
+    /// Makes this finding the second half of a wider one.
+    pub fn within(mut self, headline: &str, summary: impl AsRef<str>, advice: &str) -> Self {
+        self.0.headline = headline.into();
+        self.0.summary = format!("{} {}", sentence(summary), self.0.summary);
+        self.0.fix = format!("{} {}", sentence(advice), self.0.fix);
         self
     }
 

@@ -54,8 +54,10 @@ impl FactStore {
     /// Keeps the latest that is known of each node's own namespaces, which are few.
     pub fn forget_before(&mut self, time: Timestamp) {
         self.answers.retain(|_, versions| {
-            let is_node =
-                |answer: &Answer| matches!(answer, Answer::Namespace(found) if found.is_node());
+            let is_node = |answer: &Answer| match answer {
+                Answer::Namespace(found) => found.is_node(),
+                other => matches!(other, Answer::Offload(_)),
+            };
             let lasting =
                 versions.last().filter(|latest| is_node(&latest.answer)).map(|it| it.read_at);
             versions.retain(|version| version.read_at >= time || Some(version.read_at) == lasting);

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use crate::flow::judge;
 use crate::model::flow::{Flow, FlowId};
-use crate::model::packet::Dns;
+use crate::model::packet::{Dns, Question};
 use crate::model::trip::{Role, Sighting};
 use crate::model::{NodeId, Protocol, Timestamp, Tuple};
 
@@ -30,6 +30,9 @@ pub struct Brief {
     pub server_node: Option<NodeId>,
     pub question: Option<u64>,
     pub answer: Option<Dns>,
+    pub answered_at: Option<Timestamp>,
+    /// The question, if its answer was truncated.
+    pub truncated: Option<Box<Question>>,
 }
 
 impl Brief {
@@ -54,6 +57,11 @@ impl Brief {
             server_node: flow.trips_of(Role::Reply).next().map(|reply| reply.first().node),
             question: question_hash(flow),
             answer: flow.answer.map(|(header, _)| header),
+            answered_at: flow.answer.map(|(_, time)| time),
+            truncated: flow
+                .answer
+                .filter(|(header, _)| header.truncated)
+                .and_then(|_| flow.question.clone().map(Box::new)),
         })
     }
 }

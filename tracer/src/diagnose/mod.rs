@@ -9,6 +9,7 @@ mod causes;
 mod facts;
 mod history;
 mod names;
+mod path;
 mod reasons;
 mod rules;
 mod timeline;

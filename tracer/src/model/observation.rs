@@ -147,6 +147,15 @@ impl Drop {
     pub fn is_no_socket(&self) -> bool {
         self.is("NO_SOCKET")
     }
+
+    pub fn is_tc(&self) -> bool {
+        self.reason.as_ref().is_some_and(|reason| reason.starts_with("TC_"))
+    }
+
+    /// The kernel gave no reason, so only the function says anything.
+    pub fn is_unexplained(&self) -> bool {
+        self.reason.is_none() || self.is("NOT_SPECIFIED")
+    }
 }
 
 /// The routing decision that a packet carried.
@@ -155,6 +164,9 @@ pub struct NextHop {
     pub device: Device,
     pub gateway: Option<IpAddr>,
 }
+
+/// How many of a hook's TCX programs can have a marker after them.
+pub const MARKED_PROGRAMS: usize = 4;
 
 /// How far a packet got among the programs and filters of one tc hook.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -15,9 +15,9 @@ use aya::programs::tc::{SchedClassifierLink, TcAttachOptions};
 use aya::programs::{ProgramError, SchedClassifier, TcAttachType};
 use foldhash::HashMap;
 
-use super::abi::TCX_MARKERS;
 use super::probes::{explain, find, miss};
 use crate::model::link::Link;
+use crate::model::observation::MARKED_PROGRAMS;
 use crate::model::stream::Coverage;
 use crate::node::{Namespaces, links};
 
@@ -134,7 +134,7 @@ impl Attachments {
     ) -> Result<Vec<u32>, ProgramError> {
         let (_, programs) = SchedClassifier::query_tcx(&link.name, hook)?;
         let others = programs.iter().filter(|program| !program.name().starts_with(b"svctrace"));
-        let followed: Vec<u32> = others.map(|program| program.id()).take(TCX_MARKERS).collect();
+        let followed: Vec<u32> = others.map(|program| program.id()).take(MARKED_PROGRAMS).collect();
         for (number, &id) in (1..).zip(&followed) {
             let order = LinkOrder::after_program_id(super::sys::program_id(id));
             self.links.push(link_tcx(ebpf, &format!("svctrace_mark{number}"), link, hook, order)?);

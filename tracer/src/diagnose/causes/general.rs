@@ -1,7 +1,6 @@
 //! What is left to say when no particular cause fits. Between them, these fit every trouble.
 
 use super::prelude::*;
-use crate::diagnose::reasons;
 
 pub const PACKET_DROPPED: Cause = Cause {
     name: "packet-dropped",
@@ -85,7 +84,7 @@ pub const LATE_REPLY: Cause = Cause {
 };
 
 fn late_reply(case: &Case) -> Option<Draft> {
-    (case.symptom == Symptom::Late).then_some(())?;
+    require(case.symptom == Symptom::Late)?;
     let (first, last) = (case.trip.first(), case.last());
     let delay = (first.time - case.flow.began()).as_secs_f64();
     let summary = format!(

@@ -1,0 +1,132 @@
+//! A netfilter rule or policy stops the packet.
+
+use super::prelude::*;
+use crate::model::rule::{Action, Rule};
+
+fn by_rule(case: &Case, fits: fn(&Rule) -> bool, verb: &str, advice: &str) -> Option<Draft> {
+    let search = rules::behind_drop(case, case.trip)?;
+    let (rule, at) = (rules::sole(search).filter(|rule| fits(rule))?, case.last());
+    let headline = match rule.position {
+        Some(position) => format!("{verb} by rule {position} of {}", rule.chain),
+        None => format!("{verb} by the policy of {}", rule.chain),
+    };
+    let comment =
+        rule.comment.as_ref().map(|text| format!(", commented \"{text}\"")).unwrap_or_default();
+    let summary = format!(
+        "{} was {verb} in {} by {}{comment}",
+        case.packet(at),
+        case.place(at.place()),
+        rules::name(rule)
+    );
+    let draft = Draft::new(search.confirmed, headline, summary)
+        .blaming(rule)
+        .and(case.arrival(at).map(|hop| format!("the packet came in on {}", hop.seen.device.name)))
+        .and(rules::caveats(case, at, search))
+        .and(case.refusal());
+    if rule.matches_invalid {
+        let why = "conntrack called the packet INVALID: it saw only one direction of the flow, or the \
+                   packet is damaged or out of its window";
+        return Some(draft.because(why).fix(
+            "the rule is only the messenger. Check that both directions pass this node, and set \
+             net.netfilter.nf_conntrack_log_invalid to 255 to have the kernel log why",
+        ));
+    }
+    Some(draft.fix(advice).run([rule.remove_command.clone()]))
+}
+
+const CHANGE_THE_RULE: &str = "allow this traffic in whatever wrote the rule (a NetworkPolicy, firewalld, \
+                               ufw). If the rule is a mistake, this removes it until that puts it back";
+
+pub const RULE_DROP: Cause = Cause {
+    name: "rule-drop",
+    title: "a netfilter rule dropped the packet",
+    happens: "A DROP rule or a verdict map's element matched: from a NetworkPolicy, firewalld, ufw \
+              or a person.",
+    evidence: "A kprobe saw which rule gave the verdict, and the ruleset confirms it. For \
+               iptables-legacy, and without kprobes, the ruleset is evaluated for the packet and \
+               checked against the counters. The ruleset is never changed.",
+    remedy: "Allow the traffic in whatever wrote the rule. The finding gives the commands that list \
+             and remove it.",
+    diagnose: |case| {
+        let fits = |rule: &Rule| rule.action == Action::Drop && rule.position.is_some();
+        by_rule(case, fits, "dropped", CHANGE_THE_RULE)
+    },
+};
+
+pub const RULE_REJECT: Cause = Cause {
+    name: "rule-reject",
+    title: "a netfilter rule rejected the packet",
+    happens: "A REJECT rule matched, and answered with an ICMP error or a reset. To the client it \
+              looks as if nothing listens.",
+    evidence: "As for rule-drop. The refusal is part of the same finding.",
+    remedy: "Allow the traffic in whatever wrote the rule. The finding gives the commands that list \
+             and remove it.",
+    diagnose: |case| {
+        by_rule(case, |rule| rule.action == Action::Reject, "rejected", CHANGE_THE_RULE)
+    },
+};
+
+pub const POLICY_DROP: Cause = Cause {
+    name: "chain-policy-drop",
+    title: "no rule accepted the packet, and the chain's policy is to drop",
+    happens: "Docker and host firewalls set the policy of FORWARD or INPUT to DROP. It may be in \
+              the other iptables back end, which the node's own `iptables` does not show.",
+    evidence: "The packet was dropped in that base chain, and no rule on its way gave a verdict.",
+    remedy: "Add a rule that accepts pod traffic in the same back end and table, or set the policy \
+             to accept.",
+    diagnose: |case| {
+        let advice =
+            "add a rule to that chain that accepts this traffic, or accept whatever no rule stops";
+        by_rule(case, |rule| rule.position.is_none(), "dropped", advice)
+    },
+};
+
+pub const NETFILTER_DROP: Cause = Cause {
+    name: "netfilter-drop",
+    title: "netfilter dropped the packet, and the trace cannot single out the rule",
+    happens: "A rule, a policy, conntrack, NAT or IPVS dropped it. The kernel reports all alike.",
+    evidence: "The drop was seen. The finding gives the hook, and the rules that can have matched.",
+    remedy: "Watch the counters of those rules while you repeat the failure. On a kernel with \
+             kprobes, svctrace names the rule.",
+    diagnose: netfilter_drop,
+};
+
+fn netfilter_drop(case: &Case) -> Option<Draft> {
+    const MOST: usize = 5;
+    let (at, drop) = case.drop().filter(|(_, drop)| drop.is_netfilter())?;
+    let hook = rules::hook_of(drop).map(|hook| format!(" on the {hook:?} hook").to_lowercase());
+    let search = rules::behind_drop(case, case.trip);
+    let suspects = search.map_or(&[][..], |search| &search.candidates);
+    let verdict = match (search, suspects.len()) {
+        (None, _) => "The rules could not be read".into(),
+        (_, 0) => "No rule that is there now can have done it".into(),
+        (_, count) => format!("Any of {count} rules can have done it"),
+    };
+    let summary = format!(
+        "netfilter dropped {}{} {}. {verdict}",
+        case.packet(at),
+        hook.unwrap_or_default(),
+        case.at(at)
+    );
+    let draft = Draft::proven("dropped by netfilter", summary)
+        .because(format!("the kernel's account is {}", reasons::source(drop)))
+        .and(
+            suspects
+                .iter()
+                .take(MOST)
+                .map(|rule| format!("it may be {}: {}", rules::name(rule), rule.text)),
+        )
+        .and(search.into_iter().flat_map(|search| rules::caveats(case, at, search)))
+        .and(case.refusal());
+    Some(
+        draft.fix(match suspects.first() {
+            Some(rule) => format!(
+                "watch which counter moves while you repeat the failure, with `{}`",
+                rule.list_command
+            ),
+            None => "check `conntrack -S` for drop and insert_failed, then `nft list ruleset` and \
+                 `iptables-legacy-save`"
+                .into(),
+        }),
+    )
+}

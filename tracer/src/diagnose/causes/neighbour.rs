@@ -1,0 +1,145 @@
+//! The next hop's MAC address cannot be found, or is out of date.
+
+use std::net::IpAddr;
+
+use super::prelude::*;
+
+/// The address that is asked for, and the device on which.
+fn next_hop<'a>(case: &Case<'a>, at: &Sighting) -> Option<(IpAddr, &'a Link)> {
+    let dst = at.outer_tuple().dst.ip();
+    let route = case.route(at.place(), dst, at.seen.mark).filter(|route| !route.is_local)?;
+    let used = at.drop().and_then(|drop| drop.route.as_ref()).map(|hop| hop.device.index);
+    let link = case.namespace(at.place())?.link(route.device?)?;
+    used.is_none_or(|index| index == link.index).then_some((route.gateway.unwrap_or(dst), link))
+}
+
+pub const UNANSWERED: Cause = Cause {
+    name: "neighbour-unanswered",
+    title: "the next hop does not answer ARP or neighbour discovery",
+    happens: "Nothing on the link has that address: the pod is gone, or the next node is down. The \
+              packet waits for three seconds, and is then dropped.",
+    evidence: "That drop was seen, or the packet never left and the neighbour entry is unresolved.",
+    remedy: "If it is a pod's address, find why it is still an endpoint. If it is a gateway, check \
+             that host and the route.",
+    diagnose: unanswered,
+};
+
+fn unanswered(case: &Case) -> Option<Draft> {
+    let at = case.last();
+    let has_failed = case.drop().is_some_and(|(_, drop)| {
+        drop.is("NEIGH_FAILED")
+            || drop.is("NEIGH_QUEUEFULL")
+            || drop.is_unexplained() && drop.function.ends_with("_error_report")
+    });
+    let is_held = case.drop().is_none() && !at.is_transmit() && !at.is_delivery();
+    require(
+        has_failed || is_held && matches!(case.symptom, Symptom::Unanswered | Symptom::Refused(_)),
+    )?;
+    // Without kprobes, a packet that is held was last seen before NAT.
+    let (address, link) = next_hop(case, at)?;
+    let entries = ask!(case, at.place(), Neighbours { netns: at.seen.netns, address });
+    let entry = entries.into_iter().flatten().find(|entry| entry.device == link.index);
+    require(has_failed || matches!(&*entry?.state, "INCOMPLETE" | "FAILED"))?;
+    let method = if address.is_ipv4() { "ARP" } else { "neighbour discovery" };
+    let summary = format!(
+        "{} could not be sent: {address} does not answer {method} on {} in {}",
+        case.packet(at),
+        link.name,
+        case.place(at.place())
+    );
+    let draft =
+        Draft::new(has_failed, format!("{address} does not answer on {}", link.name), summary)
+            .because(case.fate())
+            .and(entry.map(|entry| format!("its neighbour entry is {}", entry.state)))
+            .and((!link.carrier).then(|| format!("{} has no carrier", link.name)))
+            .and(case.refusal());
+    Some(draft.fix(match address == at.outer_tuple().dst.ip() {
+        true => format!(
+            "check that a pod or host still has {address}; if not, find why it is still in use"
+        ),
+        false => format!(
+            "check that the gateway {address} is up, and that the route through it is current"
+        ),
+    }))
+}
+
+pub const STALE: Cause = Cause {
+    name: "neighbour-stale",
+    title: "the frame went to a MAC address that its receiver does not have",
+    happens: "A pod was deleted or replaced, and the sender still has its old MAC address. A bridge \
+              floods such a frame, and every pod discards it.",
+    evidence: "Every device that got the frame dropped it as meant for another host.",
+    remedy: "Flush the neighbour entry. If the pod is gone, find why its address is still in use.",
+    diagnose: stale,
+};
+
+fn stale(case: &Case) -> Option<Draft> {
+    let (end, _) = case.drop().filter(|(_, drop)| drop.is("OTHERHOST"))?;
+    // The frame was addressed by the first device that sent it with that destination.
+    let mac = case.trip.path().rev().find_map(|at| at.seen.ethernet)?.dst;
+    let is_sender =
+        |at: &&Sighting| at.is_transmit() && at.seen.ethernet.is_some_and(|it| it.dst == mac);
+    let sent = case.trip.path().find(is_sender)?;
+    let (address, link) = next_hop(case, sent)?;
+    let entries = ask!(case, sent.place(), Neighbours { netns: sent.seen.netns, address })?;
+    let entry = entries.iter().find(|entry| entry.device == link.index);
+    let owner = case
+        .trip
+        .sightings
+        .iter()
+        .find_map(|at| Some((at.place(), case.local_owner(at.place(), address)?.mac?)));
+    let summary = format!(
+        "{} sent {} to {mac} for {address} on {}, and no device that got the frame has that MAC address",
+        case.place(sent.place()),
+        case.packet(sent),
+        link.name
+    );
+    let is_proven = owner.is_some_and(|(_, actual)| actual != mac);
+    let draft = Draft::new(is_proven, format!("stale MAC address for {address}"), summary)
+        .because(format!("it was discarded as another host's, last {}", case.at(end)))
+        .and(owner.map(|(place, actual)| {
+            format!("{address} is at {actual} now, in {}", case.place(place))
+        }))
+        .and(entry.map(|entry| format!("the neighbour entry is {}", entry.state)))
+        .fix(format!(
+            "forget the entry; if nothing has {address} any more, find why it is still in use"
+        ));
+    let forget = format!("ip neigh del {address} dev {}", shell_word(&link.name));
+    Some(draft.run(entry.map(|_| case.command(sent.place(), forget))))
+}
+
+pub const TABLE_FULL: Cause = Cause {
+    name: "neighbour-table-full",
+    title: "the ARP or neighbour table is full",
+    happens: "All the namespaces of a machine share one table. At gc_thresh3 entries, no new next \
+              hop can be reached.",
+    evidence: "The packet was dropped because no entry could be made, and the table has overflowed.",
+    remedy: "Raise gc_thresh3, and gc_thresh2 with it, on the node.",
+    diagnose: table_full,
+};
+
+fn table_full(case: &Case) -> Option<Draft> {
+    let (at, drop) = case.drop()?;
+    require(
+        drop.is("NEIGH_CREATEFAIL")
+            || drop.is_unexplained() && drop.function.ends_with("_finish_output2"),
+    )?;
+    let ipv6 = at.outer_tuple().dst.is_ipv6();
+    let table = ask!(case, at.place(), NeighbourCount { netns: at.seen.netns, ipv6 })?;
+    require(table.overflows > 0 || table.entries >= table.limit)?;
+    let setting = format!("net.{}.neigh.default.gc_thresh3", if ipv6 { "ipv6" } else { "ipv4" });
+    let hop = next_hop(case, at).map(|(address, link)| format!("{address} on {}", link.name));
+    let summary = format!(
+        "{} was dropped in {} because the neighbour table has no room for {}: it holds {} entries, and {setting} is {}",
+        case.packet(at),
+        case.place(at.place()),
+        hop.unwrap_or_else(|| "its next hop".into()),
+        table.entries,
+        table.limit
+    );
+    let draft = Draft::proven("neighbour table is full", summary)
+        .because(format!("the kernel's account is {}", reasons::source(drop)))
+        .because(format!("the table has overflowed {} times since boot", table.overflows))
+        .fix("raise the limit on the node, and keep it in /etc/sysctl.d");
+    Some(draft.run([format!("sysctl -w {setting}={}", table.limit.saturating_mul(4).max(4096))]))
+}

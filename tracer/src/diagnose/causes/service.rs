@@ -1,0 +1,185 @@
+//! The node's rules for the Service have no endpoints, or are not there at all.
+
+use super::prelude::*;
+use crate::model::rule::{NoEndpoints, Rule, RuleSearch, ServicePort, ServiceRules};
+
+pub fn name(port: &ServicePort) -> String {
+    match &port.name {
+        Some(name) => format!("Service {name} ({}/{})", port.address, port.protocol),
+        None => format!("Service {}/{}", port.address, port.protocol),
+    }
+}
+
+fn siblings(rules: Option<&ServiceRules>) -> impl Iterator<Item = String> {
+    const MOST: usize = 3;
+    rules.into_iter().flat_map(|rules| &rules.siblings).take(MOST).map(|port| {
+        let endpoints = match port.endpoints.is_empty() {
+            true => "no endpoints".into(),
+            false => format!("endpoints: {}", list(port.endpoints.iter().map(|it| it.address))),
+        };
+        let name = port.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+        let protocol = port.protocol.name().to_uppercase();
+        format!("its {protocol} port {}{name} has {endpoints}", port.address.port())
+    })
+}
+
+/// The rule with which kube-proxy stands in for missing endpoints, if that is what acted.
+fn stand_in<'a>(case: &Case<'a>) -> Option<(&'a RuleSearch, &'a Rule, &'a NoEndpoints)> {
+    let search = rules::behind_drop(case, case.trip)?;
+    let rule = rules::sole(search)?;
+    Some((search, rule, rule.no_endpoints.as_ref()?))
+}
+
+/// Such as `kubectl -n kube-system describe service kube-dns`.
+fn describe_command(service: &str) -> Option<String> {
+    let (namespace, rest) = service.split_once('/')?;
+    let name = rest.split(':').next()?;
+    Some(format!("`kubectl -n {} describe service {}`", shell_word(namespace), shell_word(name)))
+}
+
+pub const NO_ENDPOINTS: Cause = Cause {
+    name: "service-no-endpoints",
+    title: "the Service port has no endpoints",
+    happens: "No ready pod backs the port, so kube-proxy refuses its traffic: with a commented rule \
+              in iptables, a map element in nftables, or an empty virtual server in IPVS. ICMP \
+              errors are rate-limited, so some clients are refused and others time out.",
+    evidence: "That rule, element or virtual server stopped the packet. The finding lists the \
+               Service's other ports, and with the Kubernetes API says why this one is empty.",
+    remedy: "If another port of the Service has endpoints, check this port's targetPort: a name \
+             must match a container port of the same protocol. Otherwise check the selector, and \
+             that the pods are ready.",
+    diagnose: no_endpoints,
+};
+
+fn no_endpoints(case: &Case) -> Option<Draft> {
+    let (at, _) = case.drop().filter(|(_, drop)| drop.is_netfilter() && case.is_request())?;
+    let (target, protocol) = (at.tuple().dst, case.flow.protocol);
+    let known = case.service(at.place(), target);
+    let port = known.and_then(|rules| rules.port.as_ref());
+    let has_no_server = case.trip.find(|event| *event == Event::IpvsNoServer).is_some();
+    let found = if has_no_server { None } else { stand_in(case) };
+    let (service, by, is_proven) = match found {
+        Some((_, _, empty)) if empty.local_only => return None,
+        Some((search, _, empty)) => (Some(&*empty.service), "kube-proxy's rule", search.confirmed),
+        None if has_no_server => (None, "IPVS", true),
+        None => {
+            require(port?.backend.is_none() && port?.endpoints.is_empty())?;
+            require(rules::behind_drop(case, case.trip)?.candidates.is_empty())?;
+            (None, "IPVS", false)
+        }
+    };
+    let label = service.map_or_else(|| format!("{target}/{protocol}"), String::from);
+    let address = service.map(|_| format!(" ({target}/{protocol})")).unwrap_or_default();
+    let working = known.and_then(|rules| rules.siblings.iter().find(|it| !it.endpoints.is_empty()));
+    let contrast = working.map(|port| {
+        format!(
+            ". Its {} port {} has some",
+            port.protocol.name().to_uppercase(),
+            port.address.port()
+        )
+    });
+    let summary = format!(
+        "the Service port {label}{address} has no endpoints, so {by} in {} refused the request{}",
+        case.place(at.place()),
+        contrast.unwrap_or_default()
+    );
+    let look =
+        service.and_then(describe_command).map(|it| format!(", with {it}")).unwrap_or_default();
+    let draft = Draft::new(is_proven, format!("no endpoints for {label}"), summary).fix(match working {
+        Some(_) => format!(
+            "the pods are there, so check this port's targetPort{look}: a name must match a container port of protocol {}",
+            protocol.name().to_uppercase()
+        ),
+        None => format!("check that the Service's selector matches pods, and that they are ready{look}"),
+    });
+    let draft = match found {
+        Some((search, rule, _)) => draft.blaming(rule).and(rules::caveats(case, at, search)),
+        None => draft.because(format!(
+            "the IPVS virtual server {target}/{protocol} has no real server to use"
+        )),
+    };
+    Some(draft.and(siblings(known)).and(case.refusal()))
+}
+
+pub const NO_LOCAL_ENDPOINTS: Cause = Cause {
+    name: "service-no-local-endpoints",
+    title: "the Service's traffic policy is Local, and this node has none of its pods",
+    happens: "With internalTrafficPolicy or externalTrafficPolicy set to Local, a node uses only \
+              its own pods, and kube-proxy drops the traffic where there are none.",
+    evidence: "kube-proxy's rule or map element for that case dropped the packet.",
+    remedy: "Run a pod of the Service on this node, send the traffic to a node that has one, or \
+             set the policy to Cluster.",
+    diagnose: no_local_endpoints,
+};
+
+fn no_local_endpoints(case: &Case) -> Option<Draft> {
+    let (search, rule, empty) = stand_in(case).filter(|(.., empty)| empty.local_only)?;
+    let (at, service) = (case.last(), &empty.service);
+    let summary = format!(
+        "the Service port {service} ({}/{}) has a Local traffic policy and no endpoint in {}, so kube-proxy's rule dropped the request",
+        at.tuple().dst,
+        case.flow.protocol,
+        case.place(at.place())
+    );
+    let draft = Draft::new(search.confirmed, format!("no local endpoints for {service}"), summary)
+        .blaming(rule)
+        .and(rules::caveats(case, at, search));
+    Some(draft.fix(
+        "run one of its pods on this node, or set its internalTrafficPolicy or externalTrafficPolicy to Cluster",
+    ))
+}
+
+pub const RULES_MISSING: Cause = Cause {
+    name: "service-rules-missing",
+    title: "the node has no rules for the Service, so its address is not translated",
+    happens: "A Service address exists only in each node's rules. Without them the packet follows \
+              the default route, and nothing out there answers.",
+    evidence: "The address is a Service's (by --service-cidr, by the Kubernetes API, or because the \
+               node has rules for other ports of it), the node has no rule for this port, and the \
+               packet was routed untranslated.",
+    remedy: "Check that the Service has this port and protocol, that kube-proxy runs on the node, \
+             and what its log says.",
+    diagnose: rules_missing,
+};
+
+fn rules_missing(case: &Case) -> Option<Draft> {
+    require(
+        case.is_opening() && case.flow.backend().is_none() && case.flow.protocol != Protocol::Icmp,
+    )?;
+    let (place, target) = (case.first_on_node()?.place(), case.flow.asked().dst);
+    let known = case.service(place, target).filter(|rules| rules.port.is_none())?;
+    let (exit, owner) = (case.exit_from(place), case.local_owner(place, target.ip()));
+    // IPVS mode gives the node every Service address, on a device that carries nothing.
+    let is_virtual = owner.is_some_and(|link| link.kind == "dummy")
+        && known.siblings.iter().any(|it| it.backend.is_none());
+    require(
+        exit.is_some()
+            || case.routing_drop().is_some()
+            || is_virtual && case.drop()?.1.is_no_socket(),
+    )?;
+    let is_in_range = case.selector.is_service(target);
+    require(is_in_range || !known.siblings.is_empty())?;
+    let protocol = case.flow.protocol;
+    let outcome = exit.map_or("was not translated".into(), |at| {
+        format!("left untranslated by {}", at.seen.device.name)
+    });
+    let summary = format!(
+        "{} has no rule for the Service address {target}/{protocol}, so the request {outcome}",
+        case.place(place)
+    );
+    let advice = match (known.siblings.is_empty(), known.neighbours.is_empty()) {
+        (false, _) => "check that the Service has this port with this protocol",
+        (true, false) => {
+            "check that the Service exists, and kube-proxy's log on this node for failed syncs"
+        }
+        (true, true) => {
+            "check that kube-proxy runs on this node and reaches the API: it has written no Service at all"
+        }
+    };
+    let draft =
+        Draft::new(is_in_range || is_virtual, format!("no rules for {target}/{protocol}"), summary)
+            .and(is_in_range.then(|| format!("{} is within --service-cidr", target.ip())))
+            .and(siblings(Some(known)))
+            .because(case.fate());
+    Some(draft.fix(advice))
+}
