@@ -72,7 +72,8 @@ fn overwhelmed(
 fn receive_buffer_full(lab: &mut Lab) -> Case {
     let (case, web, pod, target) = overwhelmed(lab, |_, target| {
         let socket = udp_socket(target, 0, DEADLINE)?;
-        (0..20).try_for_each(|_| Ok(socket.send_to(&[0; 200], target).map(drop)?))
+        // Larger ones could leave room for the client's.
+        (0..20).try_for_each(|_| Ok(socket.send_to(&[0; 1], target).map(drop)?))
     });
     let expect =
         Expect::failed("receive-buffer-full").naming(&[&pod.port, &"svctrace-lab", &"bytes"]);

@@ -13,6 +13,9 @@ use crate::model::rule::{Action, Hook, PacketState, Rule, RuleQuery, RuleSearch,
 use crate::model::trip::{Sighting, Trip};
 use crate::model::{Event, Protocol, Tuple};
 
+/// Every namespace's loopback device has this index.
+const LOOPBACK: u32 = 1;
+
 /// The kernel's own account of a rule that did `action` to the packet in that namespace.
 pub fn hit<'a>(
     trip: &'a Trip,
@@ -68,37 +71,44 @@ fn query(at: &Sighting, action: Action, site: Option<&RuleSite>) -> RuleQuery {
     }
 }
 
-/// The hooks that the function above netfilter runs.
-fn hooks_of(drop: &Drop) -> Vec<Hook> {
+/// The hooks on which the packet can have been dropped.
+///
+/// The function above netfilter is only the earliest that it can have been, since a later one
+/// leaves no frame when it ends in a tail call. The packet's route tells the rest.
+fn hooks_of(at: &Sighting, drop: &Drop) -> Vec<Hook> {
+    use Hook::*;
     const CALLERS: [(Hook, &[&str]); 5] = [
         (
-            Hook::Prerouting,
+            Prerouting,
             &["ip_rcv", "ipv6_rcv", "ip_sublist_rcv", "ip6_sublist_rcv", "br_nf_pre_routing"],
         ),
-        (Hook::Input, &["ip_local_deliver", "ip6_input"]),
-        (Hook::Forward, &["ip_forward", "ip6_forward", "br_nf_forward_ip", "br_nf_forward"]),
-        (Hook::Output, &["__ip_local_out", "ip_local_out", "__ip6_local_out", "ip6_xmit"]),
-        (Hook::Postrouting, &["ip_output", "ip6_output", "br_nf_post_routing"]),
+        (Input, &["ip_local_deliver", "ip6_input"]),
+        (Forward, &["ip_forward", "ip6_forward", "br_nf_forward_ip", "br_nf_forward"]),
+        (Output, &["__ip_local_out", "ip_local_out", "__ip6_local_out", "ip6_xmit"]),
+        (Postrouting, &["ip_output", "ip6_output", "br_nf_post_routing"]),
     ];
-    match CALLERS.iter().find(|(_, callers)| callers.contains(&&*drop.caller)) {
-        Some(&(hook, _)) => vec![hook],
-        None if drop.arrived_on == 0 => vec![Hook::Output, Hook::Postrouting, Hook::Egress],
-        None => vec![
-            Hook::Ingress,
-            Hook::Prerouting,
-            Hook::Input,
-            Hook::Forward,
-            Hook::Postrouting,
-            Hook::Egress,
-        ],
+    let earliest = CALLERS.iter().find(|(_, callers)| callers.contains(&&*drop.caller));
+    let way_out = drop.route.as_ref().map(|route| route.device.index);
+    // The packet is put on its outgoing device just before the last hook.
+    let is_leaving = way_out == Some(at.seen.device.index);
+    let last = is_leaving.then_some(Postrouting);
+    match (earliest.map(|&(hook, _)| hook), way_out) {
+        (Some(hook @ (Input | Postrouting)), _) => vec![hook],
+        (Some(hook @ (Forward | Output)), _) => [hook].into_iter().chain(last).collect(),
+        (Some(_), None) => vec![Prerouting],
+        (Some(_), Some(LOOPBACK)) if is_leaving => vec![Prerouting, Input],
+        (Some(_), Some(LOOPBACK)) => vec![Input],
+        (Some(_), Some(_)) => [Forward].into_iter().chain(last).collect(),
+        (None, _) if drop.arrived_on == 0 => vec![Output, Postrouting, Egress],
+        (None, _) => vec![Ingress, Prerouting, Input, Forward, Output, Postrouting, Egress],
     }
 }
 
 /// The hook on which the packet was dropped, if that is known.
-pub fn hook_of(drop: &Drop) -> Option<Hook> {
-    match hooks_of(drop)[..] {
-        [only] => Some(only),
-        _ => drop.rule.as_ref()?.hook,
+pub fn hook_of(at: &Sighting, drop: &Drop) -> Option<Hook> {
+    match &hooks_of(at, drop)[..] {
+        &[only] => Some(only),
+        several => drop.rule.as_ref()?.hook.filter(|hook| several.contains(hook)),
     }
 }
 
@@ -108,7 +118,7 @@ pub fn behind_drop<'a>(case: &Case<'a>, trip: &Trip) -> Option<&'a RuleSearch> {
     if let Some((at, site)) = hit(trip, at, Action::Reject) {
         return ask!(case, at.place(), Rule(Box::new(query(at, Action::Reject, Some(site)))));
     }
-    let hooks = hooks_of(drop);
+    let hooks = hooks_of(at, drop);
     // A site on another hook is left over from earlier in the packet's way.
     let site =
         drop.rule.as_ref().filter(|site| site.hook.is_some_and(|hook| hooks.contains(&hook)));
@@ -122,7 +132,7 @@ pub fn behind_drop<'a>(case: &Case<'a>, trip: &Trip) -> Option<&'a RuleSearch> {
             name(drop.arrived_on)
         };
         asked.output = match (&hooks[..], &drop.route) {
-            ([Hook::Prerouting | Hook::Input], _) => Some(CompactString::default()),
+            ([.., Hook::Prerouting | Hook::Input], _) => Some(CompactString::default()),
             (_, route) => route.as_ref().map(|route| route.device.name.clone()),
         };
         asked.hooks = hooks;

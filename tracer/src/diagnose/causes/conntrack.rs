@@ -5,7 +5,9 @@ use crate::model::rule::Hook;
 
 /// A netfilter drop on one of these hooks that no rule accounts for.
 fn is_ruleless_drop(case: &Case, hooks: [Hook; 2]) -> bool {
-    case.drop().and_then(|(_, drop)| rules::hook_of(drop)).is_some_and(|hook| hooks.contains(&hook))
+    case.drop()
+        .and_then(|(at, drop)| rules::hook_of(at, drop))
+        .is_some_and(|hook| hooks.contains(&hook))
         && rules::behind_drop(case, case.trip).is_some_and(|search| search.candidates.is_empty())
 }
 

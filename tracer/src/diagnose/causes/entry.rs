@@ -189,7 +189,7 @@ fn stale(case: &Case) -> Option<Draft> {
 /// IPVS drops, unscheduled, the packets of an entry whose server has been deleted.
 fn server_removed(case: &Case) -> Option<Draft> {
     let (at, drop) = case.drop().filter(|(_, drop)| drop.is_netfilter())?;
-    require(matches!(rules::hook_of(drop), Some(Hook::Input | Hook::Output)))?;
+    require(matches!(rules::hook_of(at, drop), Some(Hook::Input | Hook::Output)))?;
     let port = case.service(at.place(), at.tuple().dst)?.port.as_ref()?;
     require(
         port.backend.is_none()

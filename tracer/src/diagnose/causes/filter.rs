@@ -94,7 +94,7 @@ pub const NETFILTER_DROP: Cause = Cause {
 fn netfilter_drop(case: &Case) -> Option<Draft> {
     const MOST: usize = 5;
     let (at, drop) = case.drop().filter(|(_, drop)| drop.is_netfilter())?;
-    let hook = rules::hook_of(drop).map(|hook| format!(" on the {hook:?} hook").to_lowercase());
+    let hook = rules::hook_of(at, drop).map(|hook| format!(" on the {hook:?} hook").to_lowercase());
     let search = rules::behind_drop(case, case.trip);
     let suspects = search.map_or(&[][..], |search| &search.candidates);
     let verdict = match (search, suspects.len()) {

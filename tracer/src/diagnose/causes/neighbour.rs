@@ -29,7 +29,8 @@ fn unanswered(case: &Case) -> Option<Draft> {
     let has_failed = case.drop().is_some_and(|(_, drop)| {
         drop.is("NEIGH_FAILED")
             || drop.is("NEIGH_QUEUEFULL")
-            || drop.is_unexplained() && drop.function.ends_with("_error_report")
+            || drop.is_unexplained()
+                && (drop.function.ends_with("_error_report") || drop.function == "neigh_invalidate")
     });
     let is_held = case.drop().is_none() && !at.is_transmit() && !at.is_delivery();
     require(
