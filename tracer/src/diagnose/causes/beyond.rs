@@ -182,7 +182,7 @@ fn not_masqueraded(case: &Case) -> Option<Draft> {
         case.at(sent)
     );
     let draft = Draft::likely(format!("left {} unmasqueraded", uplink.name), summary)
-        .because(format!("the lookup gave {}", super::routing::describe(case, sent.place(), route)))
+        .because(format!("it took {}", super::routing::describe(case, sent.place(), route)))
         .because(format!("{} has {}", uplink.name, list(&uplink.addresses)));
     Some(draft.fix(format!(
         "turn on the CNI's masquerading for traffic that leaves the cluster. If the network does route pod addresses, trace next on {dst}"
