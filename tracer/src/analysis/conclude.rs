@@ -44,6 +44,9 @@ impl Analysis {
         (state.is_waiting, state.is_troubled) = (outcome.is_waiting, outcome.verdict.is_troubled());
         let is_early = outcome.is_evident && !state.was_shown;
         let lacks_finding = outcome.verdict == Verdict::Degraded && state.finding.is_none();
+        if self.select_by_name(id, &outcome).is_some_and(|wanted| self.waits_for(id, wanted, now)) {
+            return self.put_off(id, now + Duration::from_nanos(1));
+        }
         if !self.is_reported(id, &outcome) {
             return match outcome.until {
                 Some(until) => self.put_off(id, until),
@@ -76,6 +79,7 @@ impl Analysis {
     pub(super) fn end_flow(&mut self, id: FlowId, now: Timestamp, note: Option<&'static str>) {
         self.note_in_history(id);
         if let Some(mut outcome) = self.outcome(id, now, true) {
+            self.select_by_name(id, &outcome);
             outcome.note =
                 outcome.note.map(|own| note.filter(|_| outcome.is_waiting).unwrap_or(own));
             let report =
@@ -89,13 +93,11 @@ impl Analysis {
 
     pub(super) fn ask_for_ending(&mut self, id: FlowId, now: Timestamp) {
         self.note_in_history(id);
-        if let Some(outcome) = self.outcome(id, now, true).filter(|it| self.is_reported(id, it)) {
-            self.report(id, &outcome, false)
-                .1
-                .needed
-                .into_iter()
-                .for_each(|query| self.queries.ask(query));
-        }
+        let Some(outcome) = self.outcome(id, now, true) else { return };
+        let for_names = self.select_by_name(id, &outcome);
+        let for_report = self.is_reported(id, &outcome).then(|| self.report(id, &outcome, false).1);
+        let needed = for_names.into_iter().chain(for_report).flat_map(|wanted| wanted.needed);
+        needed.for_each(|query| self.queries.ask(query));
     }
 
     /// `None` for a flow that has been reported already.
@@ -116,7 +118,7 @@ impl Analysis {
             || (self.options.selection.is_default() && outcome.verdict.is_troubled())
     }
 
-    fn troubled_trip(&self, id: FlowId, outcome: &Outcome) -> Option<&Trip> {
+    pub(super) fn troubled_trip(&self, id: FlowId, outcome: &Outcome) -> Option<&Trip> {
         self.tracker.flow(id)?.trips.get(outcome.trouble?.trip)
     }
 
@@ -126,20 +128,31 @@ impl Analysis {
         outcome: &Outcome,
         now: Timestamp,
     ) -> Option<Box<Report>> {
-        let (report, Wanted { needed, aging }) = self.report(id, outcome, false);
+        let (report, wanted) = self.report(id, outcome, false);
+        if self.waits_for(id, wanted, now) {
+            return None;
+        }
+        report.or_else(|| self.report(id, outcome, true).0)
+    }
+
+    /// Asks for the facts. Returns whether some are needed, and are still worth waiting for.
+    fn waits_for(&mut self, id: FlowId, Wanted { needed, aging }: Wanted, now: Timestamp) -> bool {
         let which = foldhash::quality::FixedState::default().hash_one(&needed);
+        let (is_complete, needs_api) =
+            (needed.is_empty(), needed.iter().any(|it| it.1.is_for_api()));
         needed.into_iter().chain(aging).for_each(|query| self.queries.ask(query));
-        let state = self.states.get_mut(&id)?;
+        let Some(state) = self.states.get_mut(&id) else { return false };
         let (since, _, rounds) = match state.asked.take() {
-            _ if report.is_some() => return report,
+            _ if is_complete => return false,
             Some(asked) if asked.1 == which => asked,
             earlier => (now, which, earlier.map_or(0, |(.., rounds)| rounds) + 1),
         };
-        if now - since < FACT_PATIENCE && rounds < MOST_ROUNDS {
+        let since = if needs_api { since.max(self.api_ready_at) } else { since };
+        let waits = now - since < FACT_PATIENCE && rounds < MOST_ROUNDS;
+        if waits {
             (state.asked, state.is_waiting) = (Some((since, which, rounds)), true);
-            return None;
         }
-        self.report(id, outcome, true).0
+        waits
     }
 
     /// No report while facts are missing, unless `is_last_chance`.
@@ -184,7 +197,7 @@ impl Analysis {
             target: asked.dst,
             backend: flow.backend(),
             client_name: names.client.map(Into::into),
-            service: names.service.and_then(|port| port.name.clone()),
+            service: names.service_name.map(Into::into),
             backend_name: names.backend.map(Into::into),
             dns: dns_exchange(flow),
             latency: outcome.latency,

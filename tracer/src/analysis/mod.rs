@@ -3,6 +3,7 @@
 //! Each flow has a time at which it is next looked at, on the clock of the node nearest its
 //! client. A flow whose report needs facts asks for them and is looked at again at the next tick.
 
+mod by_name;
 mod conclude;
 mod loss;
 mod queries;
@@ -16,7 +17,7 @@ use foldhash::HashMap;
 use crate::diagnose::{FactStore, History, NodeRecord, Nodes};
 use crate::flow::judge::SETTLE;
 use crate::flow::{Selector, Tracker};
-use crate::model::flow::FlowId;
+use crate::model::flow::{Flow, FlowId};
 use crate::model::report::{Finding, Report};
 use crate::model::select::Selection;
 use crate::model::trip::{Role, Sighting};
@@ -66,6 +67,8 @@ struct FlowState {
     node: NodeId,
     due: Timestamp,
     selected: bool,
+    /// Every selector holds but those of names, which are not known yet.
+    is_candidate: bool,
     is_waiting: bool,
     is_troubled: bool,
     was_shown: bool,
@@ -82,6 +85,9 @@ struct FlowState {
 pub struct Analysis {
     options: Options,
     selector: Selector,
+    only: Box<dyn Fn(&Flow) -> bool>,
+    /// By when the API has given its first answers, if it ever does.
+    api_ready_at: Timestamp,
     tracker: Tracker,
     states: HashMap<FlowId, FlowState>,
     due: HashMap<NodeId, BinaryHeap<Reverse<(Timestamp, FlowId)>>>,
@@ -100,6 +106,8 @@ impl Analysis {
     pub fn new(options: Options) -> Self {
         Self {
             selector: Selector::new(options.selection.clone()),
+            only: Box::new(|_| true),
+            api_ready_at: Timestamp::default(),
             options,
             tracker: Tracker::default(),
             states: HashMap::default(),
@@ -115,11 +123,20 @@ impl Analysis {
         }
     }
 
+    /// Narrows the selectors by something that is not in the stream.
+    pub fn select_only(&mut self, is_wanted: impl Fn(&Flow) -> bool + 'static) {
+        self.only = Box::new(is_wanted);
+    }
+
     pub fn push(&mut self, entry: &Entry) -> Option<Placement> {
         let Entry { node, time, .. } = *entry;
         match &entry.record {
             Record::Observation(seen) => return self.observe(node, time, seen),
             Record::Start(start) => {
+                if let Some(wait) = start.api_wait {
+                    self.api_ready_at = self.api_ready_at.max(time + wait);
+                    self.facts.expect_api();
+                }
                 self.nodes.insert(
                     node,
                     NodeRecord { start: (**start).clone(), began: time, latest: time },
@@ -155,6 +172,11 @@ impl Analysis {
         self.queries.next()
     }
 
+    /// One of those questions is for the Kubernetes API.
+    pub fn needs_api(&self) -> bool {
+        self.queries.any(Query::is_for_api)
+    }
+
     /// Asks for what the open flows would need if the stream ended at `now`.
     pub fn prepare_to_end(&mut self, node: NodeId, now: Timestamp) {
         for id in self.flows_of(node) {
@@ -171,7 +193,7 @@ impl Analysis {
     pub fn is_waiting_for_flows_before(&self, time: Timestamp) -> bool {
         self.states.iter().any(|(&id, state)| {
             state.is_waiting
-                && (state.selected || self.options.selection.is_default())
+                && (state.selected || state.is_candidate || self.options.selection.is_default())
                 && self.tracker.flow(id).is_some_and(|flow| flow.began() <= time)
         })
     }
@@ -198,7 +220,9 @@ impl Analysis {
         }
         let flow = self.tracker.flow(placed.flow)?;
         if !state.selected && (placed.has_new_addresses || flow.is_dns) {
-            state.selected = self.selector.selects(flow);
+            let matches = self.selector.selects(flow) && (self.only)(flow);
+            let has_names = self.options.selection.has_names();
+            (state.selected, state.is_candidate) = (matches && !has_names, matches && has_names);
         }
         let owner = if self.nodes.len() > 1 { flow.origin().node } else { node };
         if placed.is_new_flow || state.due > time + SETTLE || state.node != owner {

@@ -27,6 +27,10 @@ impl Queries {
         self.waiting.remove(&(node, query.clone()));
     }
 
+    pub fn any(&self, is_it: impl Fn(&Query) -> bool) -> bool {
+        self.waiting.iter().any(|(_, query)| is_it(query))
+    }
+
     pub fn next(&mut self) -> Option<(NodeId, Query)> {
         std::iter::from_fn(|| self.order.pop_front()).find(|query| self.waiting.remove(query))
     }

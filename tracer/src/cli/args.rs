@@ -28,6 +28,12 @@ pub struct Select {
     /// DNS questions for a name that matches, such as '*.svc.cluster.local'
     #[arg(long, value_name = "GLOB", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub dns_name: Vec<String>,
+    /// From or to this pod; the name may be a glob, such as 'shop/web-*'
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = pod, value_delimiter = ',')]
+    pub pod: Vec<String>,
+    /// To this Service, or to one of its ports by name
+    #[arg(long, value_name = "NAMESPACE/NAME[:PORT]", value_parser = service, value_delimiter = ',')]
+    pub service: Vec<String>,
     /// Count this range as Service addresses, even where the node has no rules for them
     #[arg(long, value_name = "CIDR", value_parser = network, value_delimiter = ',')]
     pub service_cidr: Vec<IpNet>,
@@ -40,6 +46,8 @@ impl Select {
             ports: self.port.clone(),
             protocols: self.proto.clone(),
             dns_names: self.dns_name.clone(),
+            pods: self.pod.clone(),
+            services: self.service.clone(),
             service_cidrs: self.service_cidr.clone(),
         }
     }
@@ -85,6 +93,33 @@ fn protocol(text: &str) -> Result<Protocol, &'static str> {
     }
 }
 
+fn is_object_name(text: &str, others: &str) -> bool {
+    !text.is_empty()
+        && text.chars().all(|c| matches!(c, 'a'..='z' | '0'..='9' | '-') || others.contains(c))
+}
+
+pub fn kubernetes_namespace(text: &str) -> Result<String, &'static str> {
+    is_object_name(text, "")
+        .then(|| text.into())
+        .ok_or("give lower-case letters, digits and dashes")
+}
+
+fn pod(text: &str) -> Result<String, &'static str> {
+    let parts = text
+        .split_once('/')
+        .filter(|(namespace, name)| is_object_name(namespace, "*?") && is_object_name(name, ".*?"));
+    parts.map(|_| text.into()).ok_or("give the namespace and the name, such as default/web")
+}
+
+fn service(text: &str) -> Result<String, &'static str> {
+    match text.split_once(':') {
+        Some((_, port)) if port.parse::<u16>().is_ok() || !is_object_name(port, "*?") => {
+            Err("give the port's name after the colon, or its number with --port")
+        }
+        parts => pod(parts.map_or(text, |(name, _)| name)).map(|_| text.into()),
+    }
+}
+
 /// A bare number is in seconds.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
@@ -92,7 +127,7 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
         .ok_or("give a length of time above zero, such as 500ms, 30s or 5m")
 }
 
-fn timeout(text: &str) -> Result<Duration, &'static str> {
+pub fn timeout(text: &str) -> Result<Duration, &'static str> {
     Some(duration(text)?).filter(|&span| span <= LONGEST_TIMEOUT).ok_or("give an hour at most")
 }
 
@@ -113,6 +148,8 @@ mod tests {
     fn impossible_values_are_refused() {
         assert!(port("0").is_err() && network("10.0.0.1:53").is_err());
         assert!(["0", "0s", "-1", "inf", "NaN"].into_iter().all(|text| duration(text).is_err()));
+        assert!(["web", "/web", "a/b/c", "a/B"].into_iter().all(|text| pod(text).is_err()));
+        assert!(["db:sql", "a/db:80", "a/db:"].into_iter().all(|text| service(text).is_err()));
         assert!(timeout("100years").is_err());
     }
 }

@@ -11,6 +11,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use super::session::Session;
 use crate::capture::{self, Capture};
 use crate::flow::judge::SETTLE;
+use crate::kube::Cluster;
 use crate::model::{Answer, Entry, Fact, NodeId, Query, Record, Start};
 use crate::node::{Namespaces, Node};
 
@@ -21,11 +22,27 @@ const ANSWERING: Duration = Duration::from_millis(50);
 /// The same at the end, when the ring no longer matters.
 const LAST_ANSWERS: Duration = Duration::from_secs(5);
 /// Past the timeout, the last flows of a command are given this long to be diagnosed.
-const LAST_FINDINGS: Duration = Duration::from_secs(12);
+pub const LAST_FINDINGS: Duration = Duration::from_secs(12);
+
+/// Gives a flag that any signal to stop sets, in place of ending the process.
+pub fn stop_on_signals() -> Result<Arc<AtomicBool>> {
+    let is_stopped = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
+        signal_hook::flag::register(signal, is_stopped.clone())?;
+    }
+    Ok(is_stopped)
+}
+
+/// Its name, and its kernel's release.
+pub fn this_node() -> Result<(String, String)> {
+    let system = nix::sys::utsname::uname()?;
+    Ok((system.nodename().to_string_lossy().into(), system.release().to_string_lossy().into()))
+}
 
 pub struct Live {
     capture: Capture,
     node: Node,
+    cluster: Option<Cluster>,
     namespaces: Arc<Namespaces>,
     start: Start,
     is_stopped: Arc<AtomicBool>,
@@ -37,22 +54,28 @@ impl Live {
         namespaces: Arc<Namespaces>,
         options: &capture::Options,
         timeout: Duration,
+        cluster: Option<Cluster>,
     ) -> Result<Self> {
-        let is_stopped = Arc::new(AtomicBool::new(false));
-        for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
-            signal_hook::flag::register(signal, is_stopped.clone())?;
-        }
+        let is_stopped = stop_on_signals()?;
         let capture = Capture::start(namespaces.clone(), options)?;
-        let system = nix::sys::utsname::uname()?;
+        let (node, kernel) = this_node()?;
         let start = Start {
-            node: system.nodename().to_string_lossy().into(),
-            kernel: Some(system.release().to_string_lossy().into()),
+            node,
+            kernel: Some(kernel),
             coverage: capture.coverage().clone(),
             timeout: Some(timeout),
             selection: options.selection.clone(),
+            api_wait: cluster.as_ref().map(|cluster| cluster.wait),
             ..Start::default()
         };
-        Ok(Self { capture, node: Node::new(namespaces.clone()), namespaces, start, is_stopped })
+        Ok(Self {
+            capture,
+            node: Node::new(namespaces.clone()),
+            cluster,
+            namespaces,
+            start,
+            is_stopped,
+        })
     }
 
     pub fn start(&self) -> &Start {
@@ -113,7 +136,9 @@ impl Live {
             self.turn(session)?;
         }
         let done_at = self.capture.now();
-        let last_chance = done_at + self.start.timeout.unwrap_or_default() + LAST_FINDINGS;
+        let last_chance = done_at
+            + self.start.timeout.max(self.start.api_wait).unwrap_or_default()
+            + LAST_FINDINGS;
         while !must_stop(self, session) && self.capture.now() < last_chance {
             let has_settled = session.analysis.now(THIS_NODE) > done_at + SETTLE;
             if has_settled && !session.analysis.is_waiting_for_flows_before(done_at) {
@@ -128,7 +153,16 @@ impl Live {
     pub fn end(mut self, session: &mut Session) -> Result<()> {
         let stopped_at = self.capture.now();
         while self.read(session)? && session.analysis.now(THIS_NODE) < stopped_at {}
-        let (now, began) = (self.capture.now(), Instant::now());
+        let now = self.capture.now();
+        if let Some(cluster) = &mut self.cluster {
+            session.analysis.prepare_to_end(THIS_NODE, now);
+            if session.analysis.needs_api() {
+                cluster.settle_unless(|| self.is_stopped.load(Ordering::Relaxed));
+            }
+            cluster.take_warning().iter().for_each(|warning| session.warn(warning));
+            cluster.wait = Duration::ZERO;
+        }
+        let began = Instant::now();
         loop {
             session.analysis.prepare_to_end(THIS_NODE, now);
             if !self.answer(session, LAST_ANSWERS.saturating_sub(began.elapsed()))? {
@@ -141,6 +175,7 @@ impl Live {
     fn turn(&mut self, session: &mut Session) -> Result<()> {
         let is_behind = self.read(session)?;
         let has_answered = self.answer(session, ANSWERING)?;
+        self.cluster.iter().filter_map(Cluster::take_warning).for_each(|it| session.warn(&it));
         session.flush()?;
         if !is_behind && !has_answered {
             // A signal interrupts the wait, which is as it should be.
@@ -166,7 +201,12 @@ impl Live {
         while began.elapsed() < budget
             && let Some((_, query)) = session.analysis.next_query()
         {
-            let answer = self.node.answer(&query);
+            let answer = match self.cluster.as_ref().filter(|_| query.is_for_api()) {
+                // Its flow asks again at the next tick.
+                Some(cluster) if !cluster.is_settled() => continue,
+                cluster => cluster.and_then(|cluster| cluster.answer(&query)),
+            };
+            let answer = answer.unwrap_or_else(|| self.node.answer(&query));
             self.send(session, Record::Fact(Box::new(Fact { query, answer })))?;
             has_answered = true;
         }

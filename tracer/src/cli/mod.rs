@@ -1,17 +1,25 @@
 //! The command line: each command wires a source of entries to a [`session::Session`].
 
+mod agent;
+mod api;
 mod args;
 mod child;
+mod cluster;
+mod doctor;
 mod explain;
 mod live;
+mod probe;
 mod read;
 mod record;
+mod reference;
 mod report;
 mod session;
 mod trace;
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -23,6 +31,8 @@ Examples:
   sudo svctrace trace --port 53                  watch DNS while you repeat the failure
   sudo svctrace trace -w node1.pcapng            record it for a bug report
   svctrace read node1.pcapng node2.pcapng        replay two nodes as one timeline
+  sudo svctrace probe db --from shop/web-0       make a pod's lookup, and trace it
+  svctrace cluster --pod shop/web-0              trace through the Kubernetes API
   svctrace explain reply-bridged-past-nat        read about a cause
 
 Exit status: 0 no flow failed, 1 some flow failed, 2 svctrace could not do its job.";
@@ -44,8 +54,20 @@ enum Command {
     Trace(trace::Args),
     /// Replay and merge recordings and plain captures
     Read(read::Args),
+    /// Make the traffic from inside a pod's network, with its contrasts, and trace it
+    Probe(probe::Args),
+    /// Trace several nodes through the Kubernetes API, as one timeline
+    Cluster(cluster::Args),
+    /// Say what can be traced here, and which settings are known to break Services
+    Doctor(doctor::Args),
     /// Describe a cause, or list them all
     Explain(explain::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Print the man page
+    Manual,
+    #[command(subcommand, hide = true)]
+    Agent(agent::Command),
 }
 
 /// How a command that did its job ended.
@@ -56,13 +78,19 @@ enum Outcome {
 }
 
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::parse_from(arguments());
     if cli.verbose && log::set_logger(&Diagnostics).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);
     }
     let result = match cli.command {
         Command::Trace(args) => trace::run(args),
         Command::Read(args) => read::run(args),
+        Command::Probe(args) => probe::run(args),
+        Command::Cluster(args) => cluster::run(args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Completions { shell } => reference::completions(shell),
+        Command::Manual => reference::manual(),
+        Command::Agent(command) => agent::run(command),
         Command::Explain(args) => explain::run(&args),
     };
     match result {
@@ -73,6 +101,19 @@ pub fn main() -> ExitCode {
             ExitCode::from(2)
         }
     }
+}
+
+/// As a kubectl plugin, the command is `cluster` unless another is named.
+fn arguments() -> Vec<OsString> {
+    let mut words: Vec<OsString> = std::env::args_os().collect();
+    if words.first().is_some_and(|program| Path::new(program).ends_with("kubectl-svctrace")) {
+        words[0] = "kubectl svctrace".into();
+        let first = words.get(1).and_then(|word| word.to_str()).unwrap_or_default();
+        if first.starts_with('-') && !["-h", "--help", "-V", "--version"].contains(&first) {
+            words.insert(1, "cluster".into());
+        }
+    }
+    words
 }
 
 /// Writes a line to standard error. Unlike `eprintln!`, it does not panic once that is closed.

@@ -81,9 +81,19 @@ impl Session {
     }
 
     pub fn warn(&mut self, warning: &str) {
-        self.status.iter_mut().for_each(StatusLine::wipe);
-        say(format_args!("warning: {warning}"));
+        self.note(&format!("warning: {warning}"));
         self.html.iter_mut().for_each(|html| html.digest.warn(warning));
+    }
+
+    /// Writes a line to standard error.
+    pub fn note(&mut self, line: &str) {
+        self.status.iter_mut().for_each(StatusLine::wipe);
+        say(line);
+    }
+
+    /// Puts a command's own results among the flows.
+    pub fn insert(&mut self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        self.show(|_, out| write(out))
     }
 
     pub fn push(&mut self, entry: Entry) -> Result<()> {

@@ -10,7 +10,7 @@ use super::args::{self, Output, Select};
 use super::child::{self, Child};
 use super::live::Live;
 use super::session::Session;
-use super::{Outcome, record, say};
+use super::{Outcome, api, record, say};
 use crate::analysis::DEFAULT_TIMEOUT;
 use crate::capture::{self, DEFAULT_RING_SIZE};
 use crate::node::Namespaces;
@@ -21,6 +21,7 @@ With no selector: all DNS, all Service traffic, and any other new flow that fail
 Examples:
   sudo svctrace trace --port 53
   sudo svctrace trace --host 10.96.0.10 --failed -w dns.pcapng
+  sudo svctrace trace --pod shop/web-0 --service shop/db --kubeconfig ~/.kube/config
   sudo svctrace trace --json -- dig @10.96.0.10 kubernetes.default.svc.cluster.local";
 
 #[derive(clap::Args)]
@@ -45,6 +46,8 @@ pub struct Args {
     output: Output,
     #[command(flatten)]
     record: record::Args,
+    #[command(flatten)]
+    api: api::Optional,
 }
 
 pub fn run(args: Args) -> Result<Outcome> {
@@ -58,8 +61,13 @@ pub fn run(args: Args) -> Result<Outcome> {
         ring_size: args.ring_size.map_or(DEFAULT_RING_SIZE, u32::next_power_of_two),
         verbose: log::log_enabled!(log::Level::Debug),
     };
-    let mut live =
-        Live::attach(namespaces, &options, args.output.timeout.unwrap_or(DEFAULT_TIMEOUT))?;
+    let cluster = args.api.watch(&namespaces, &options.selection)?;
+    let mut live = Live::attach(
+        namespaces,
+        &options,
+        args.output.timeout.unwrap_or(DEFAULT_TIMEOUT),
+        cluster,
+    )?;
     let recording = args.record.create(&options.selection, &args.output)?;
     let nodes = std::slice::from_ref(live.start());
     let mut session = Session::begin(&args.output, options.selection, recording, nodes)?;

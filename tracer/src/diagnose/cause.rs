@@ -86,6 +86,12 @@ impl Draft {
         self.and(super::rules::evidence(rule))
     }
 
+    /// Adds a sentence to the summary.
+    pub fn adding(mut self, more: impl AsRef<str>) -> Self {
+        self.0.summary = format!("{} {}", self.0.summary, sentence(more));
+        self
+    }
+
     /// Makes this finding the second half of a wider one.
     pub fn within(mut self, headline: &str, summary: impl AsRef<str>, advice: &str) -> Self {
         self.0.headline = headline.into();

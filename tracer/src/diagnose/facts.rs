@@ -14,6 +14,10 @@ use crate::model::{Answer, Fact, NodeId, Query, Timestamp};
 
 /// How long an answer that only gives a name is used before it is read again.
 const NAME_LIFETIME: Duration = Duration::from_secs(30);
+/// No pod gives up an address and another starts to use it within this long.
+const HOLDER_LIFETIME: Duration = Duration::from_secs(2);
+/// The API's answers are kept under this, since they hold for every node.
+const CLUSTER: NodeId = NodeId(u16::MAX);
 const MOST_QUERIES: usize = 16_384;
 const MOST_VERSIONS: usize = 16;
 
@@ -28,9 +32,19 @@ pub struct FactStore {
     /// Oldest first. A setting may be mended while a flow that it broke is still open.
     answers: HashMap<(NodeId, Query), Vec<Version>>,
     places: std::collections::BTreeSet<Place>,
+    has_api: bool,
 }
 
 impl FactStore {
+    /// Some node's tracer puts the Kubernetes API's answers into the stream.
+    pub fn expect_api(&mut self) {
+        self.has_api = true;
+    }
+
+    pub fn has_api(&self) -> bool {
+        self.has_api
+    }
+
     pub fn add(&mut self, node: NodeId, read_at: Timestamp, fact: &Fact) {
         if let Query::Namespace { netns } = fact.query {
             self.places.insert(Place { node, netns });
@@ -41,6 +55,7 @@ impl FactStore {
             let middle = times.len() / 2;
             self.forget_before(*times.select_nth_unstable(middle).1 + Duration::from_nanos(1));
         }
+        let node = if fact.query.is_for_api() { CLUSTER } else { node };
         let versions = self.answers.entry((node, fact.query.clone())).or_default();
         match versions.last_mut() {
             Some(latest) if latest.answer == fact.answer => latest.read_at = read_at,
@@ -137,6 +152,21 @@ impl<'a> Facts<'a> {
             }
             _ => self.get(key.0, key.1),
         }
+    }
+
+    /// The API's word at the time of the flow. It is not asked where no tracer has it.
+    pub fn of_cluster(&self, query: Query) -> Option<&'a Answer> {
+        self.store.has_api.then_some(())?;
+        let slack =
+            if matches!(query, Query::Holder { .. }) { HOLDER_LIFETIME } else { Duration::ZERO };
+        let key = (CLUSTER, query);
+        let versions = self.store.answers.get(&key).map_or(&[][..], Vec::as_slice);
+        let found = versions.iter().find(|version| version.read_at >= self.since);
+        let found = found.or(versions.last().filter(|latest| latest.read_at + slack >= self.since));
+        if found.is_none() {
+            self.wanted.borrow_mut().needed.push(key);
+        }
+        found.map(|version| &version.answer)
     }
 
     pub fn is_missing_some(&self) -> bool {

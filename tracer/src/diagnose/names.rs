@@ -2,23 +2,54 @@
 
 use super::facts::Facts;
 use super::rules;
+use crate::model::cluster::Holder;
 use crate::model::flow::Flow;
 use crate::model::link::Namespace;
 use crate::model::rule::{Rule, ServicePort};
 use crate::model::trip::{Place, Sighting};
-use crate::model::{Answer, Protocol, Query};
+use crate::model::{Answer, Protocol, Query, Tuple};
 
 #[derive(Default)]
 pub struct Names<'a> {
     pub client: Option<&'a str>,
     pub backend: Option<&'a str>,
     pub service: Option<&'a ServicePort>,
+    /// `namespace/name:port`, from the API or else from the rules.
+    pub service_name: Option<&'a str>,
     pub dnat_rule: Option<&'a Rule>,
 }
 
 impl<'a> Names<'a> {
     /// Asks the same questions whatever is to be printed, so that any recording has the answers.
     pub fn of(flow: &Flow, facts: &Facts<'a>, is_troubled: bool) -> Self {
+        let mut names = Self::from_node(flow, facts, is_troubled);
+        names.service_name = names.service.and_then(|port| port.name.as_deref());
+        names.add_from_api(flow, facts);
+        names
+    }
+
+    /// A pod that the node itself has named keeps that name.
+    fn add_from_api(&mut self, flow: &Flow, facts: &Facts<'a>) {
+        let holder = |address, port| match facts.of_cluster(Query::Holder { address, port })? {
+            Answer::Holder(holder) => holder.as_ref(),
+            _ => None,
+        };
+        let prefer = |own: Option<&'a str>, held: Option<&'a Holder>| match held {
+            _ if own.is_some_and(|name| name.contains('/')) => own,
+            Some(Holder::Pod(name) | Holder::Node(name)) => Some(name.as_str()),
+            Some(Holder::Service(_)) | None => own,
+        };
+        let Tuple { src, dst } = flow.asked();
+        let target = holder(dst.ip(), Some((flow.protocol, dst.port())));
+        if let Some(Holder::Service(name)) = target {
+            self.service_name = Some(name);
+        }
+        self.client = prefer(self.client, holder(src.ip(), None));
+        self.backend =
+            prefer(self.backend, flow.backend().map_or(target, |to| holder(to.ip(), None)));
+    }
+
+    fn from_node(flow: &Flow, facts: &Facts<'a>, is_troubled: bool) -> Self {
         let mut names = Self::default();
         let asked = flow.asked();
         let server = flow.backend().unwrap_or(asked.dst);

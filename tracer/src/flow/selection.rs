@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use wildmatch::WildMatch;
 
 use crate::model::flow::Flow;
-use crate::model::select::Selection;
+use crate::model::select::{Selection, means};
 use crate::model::trip::Sighting;
 use crate::model::{Event, Protocol};
 
@@ -39,6 +39,15 @@ impl Selector {
             && (hosts.is_empty() || has(&|at| hosts.iter().any(|host| host.contains(&at.ip()))))
             && (self.names.is_empty()
                 || flow.question.as_ref().is_some_and(|asked| has_name(&asked.name)))
+    }
+
+    /// The rest of the selection, for a flow that [`Self::selects`] has passed.
+    pub fn selects_names(&self, ends: [Option<&str>; 2], service: Option<&str>) -> bool {
+        let any = |patterns: &[String], names: &[Option<&str>]| {
+            let is_meant = |name: &&str| patterns.iter().any(|pattern| means(pattern, name));
+            patterns.is_empty() || names.iter().flatten().any(is_meant)
+        };
+        any(&self.selection.pods, &ends) && any(&self.selection.services, &[service])
     }
 
     pub fn is_service(&self, address: SocketAddr) -> bool {

@@ -2,7 +2,6 @@
 
 use std::env;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -10,7 +9,6 @@ use kube::{Client, Config};
 
 use crate::text::printable;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
 #[derive(Clone, Debug, Default)]
@@ -34,7 +32,7 @@ impl Access {
 
     /// Reads the configuration. Nothing is sent yet, but a credential plugin may run.
     pub async fn client(&self) -> Result<Client> {
-        let mut config = if self.has_kubeconfig() {
+        let config = if self.has_kubeconfig() {
             let file =
                 self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
             let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
@@ -44,7 +42,6 @@ impl Access {
                 .ok()
                 .context("no kubeconfig: give --kubeconfig or set KUBECONFIG")?
         };
-        config.connect_timeout = Some(CONNECT_TIMEOUT);
         Client::try_from(config).map_err(explain)
     }
 }

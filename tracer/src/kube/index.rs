@@ -10,6 +10,7 @@ use crate::model::Protocol;
 use crate::model::cluster::{
     ContainerPort, EndpointSpec, Holder, NearMiss, PodState, PortSpec, SelectedPods, ServiceSpec,
 };
+use crate::model::select::{Selection, means};
 
 const EXAMPLE_PODS: usize = 5;
 
@@ -93,6 +94,39 @@ impl Index {
     /// The node and the addresses of the pod `namespace/name`.
     pub fn pod(&self, key: &str) -> Option<(&str, Vec<IpAddr>)> {
         self.pods.get(key).map(|pod| (pod.object.node.as_str(), pod.object.addresses()))
+    }
+
+    /// The same of every pod that a `--pod` value means.
+    pub fn pods_like(&self, pattern: &str) -> Vec<(&str, Vec<IpAddr>)> {
+        let keys = self.pods.all().map(|(key, _)| key).filter(|key| means(pattern, key));
+        keys.filter_map(|key| self.pod(key)).collect()
+    }
+
+    /// Every Service port that a `--service` value means.
+    pub fn services_like(&self, pattern: &str) -> Vec<ServiceSpec> {
+        let name = pattern.split(':').next().unwrap_or(pattern);
+        let keys = self.services.all().map(|(key, _)| key).filter(|key| means(name, key));
+        let ports = keys.filter_map(|key| self.service_ports(key)).flatten();
+        ports.filter(|port| means(pattern, &port.to_string())).collect()
+    }
+
+    /// A complaint about the first selected name that nothing has.
+    pub fn unknown_name(&self, selection: &Selection) -> Option<String> {
+        let pod =
+            selection.pods.iter().find(|it| self.pods.is_current && self.pods_like(it).is_empty());
+        let service = selection
+            .services
+            .iter()
+            .find(|it| self.services.is_current && self.services_like(it).is_empty());
+        let name =
+            pod.map(|it| format!("pod {it}")).or(service.map(|it| format!("Service {it}")))?;
+        Some(format!("the cluster has no {name}"))
+    }
+
+    /// It is certain that no Node has any of these addresses.
+    pub fn lacks_node_at(&self, addresses: &[IpAddr]) -> bool {
+        let is_held = |&address: &IpAddr| self.nodes.at(address).next().is_some();
+        self.nodes.is_current && !addresses.is_empty() && !addresses.iter().any(is_held)
     }
 
     /// Absent when Nodes could not be read.

@@ -8,12 +8,14 @@ mod access;
 mod index;
 mod objects;
 mod pod;
+pub mod remote;
 mod table;
 #[cfg(test)]
 mod tests;
 mod watch;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -24,11 +26,10 @@ pub use index::Index;
 
 use self::objects::Object;
 use self::table::Table;
+use crate::model::select::Selection;
 use crate::model::{Answer, Query};
 use crate::text::printable;
 
-/// How long findings wait for the first lists.
-pub const FIRST_SYNC: Duration = Duration::from_secs(10);
 const KINDS: usize = 4;
 
 #[derive(Default)]
@@ -39,6 +40,12 @@ struct State {
     /// The first thing that went wrong.
     trouble: Option<String>,
     is_unusable: bool,
+    /// This machine's, one of which a Node must have. Empty where it need not be a node.
+    own_addresses: Vec<IpAddr>,
+    /// The kubeconfig is for another cluster, whose answers would mislead.
+    is_foreign: bool,
+    /// Until its names have been looked for.
+    selection: Option<Selection>,
     has_warned: bool,
 }
 
@@ -47,15 +54,27 @@ struct State {
 pub struct Cluster {
     state: Arc<Mutex<State>>,
     started: Instant,
+    /// How long findings wait for the first lists.
+    pub wait: Duration,
 }
 
 impl Cluster {
     /// Returns at once. The mirror is kept up for as long as the process lives.
-    pub fn watch(access: Access) -> Self {
-        let cluster = Self { state: Arc::default(), started: Instant::now() };
+    pub fn watch(
+        access: Access,
+        wait: Duration,
+        selection: Selection,
+        own_addresses: impl FnOnce() -> Vec<IpAddr> + Send + 'static,
+    ) -> Self {
+        let state = State { selection: Some(selection), ..State::default() };
+        let cluster = Self { state: Arc::new(state.into()), started: Instant::now(), wait };
         let mirror = cluster.clone();
         let thread = std::thread::Builder::new().name("kube".into());
-        let spawned = thread.spawn(move || mirror.run(&access).map_err(|e| mirror.give_up(&e)));
+        let spawned = thread.spawn(move || {
+            let addresses = own_addresses();
+            mirror.state().own_addresses = addresses;
+            mirror.run(&access).map_err(|error| mirror.give_up(&error))
+        });
         if let Err(error) = spawned {
             cluster.give_up(&error.into());
         }
@@ -88,12 +107,16 @@ impl Cluster {
     /// There is no point in waiting longer for the first lists.
     pub fn is_settled(&self) -> bool {
         let state = self.state();
-        state.is_unusable || state.settled.len() == KINDS || self.started.elapsed() >= FIRST_SYNC
+        state.is_unusable || state.settled.len() == KINDS || self.started.elapsed() >= self.wait
     }
 
-    /// Blocks for at most [`FIRST_SYNC`] from the start.
+    /// Blocks for at most [`Self::wait`] from the start.
     pub fn settle(&self) {
-        while !self.is_settled() {
+        self.settle_unless(|| false);
+    }
+
+    pub fn settle_unless(&self, is_stopped: impl Fn() -> bool) {
+        while !self.is_settled() && !is_stopped() {
             std::thread::sleep(Duration::from_millis(20));
         }
     }
@@ -101,21 +124,25 @@ impl Cluster {
     /// What has gone wrong, if anything has.
     pub fn trouble(&self) -> Option<String> {
         let state = self.state();
-        let is_late = state.settled.len() < KINDS && self.started.elapsed() >= FIRST_SYNC;
-        let late = || format!("no full answer within {} s", FIRST_SYNC.as_secs());
+        let is_late = state.settled.len() < KINDS && self.started.elapsed() >= self.wait;
+        let late = || format!("no full answer within {}", humantime::format_duration(self.wait));
         state.trouble.as_deref().map(|text| printable(text).into()).or_else(|| is_late.then(late))
     }
 
-    /// Gives a message once at most.
+    /// Tells of a trouble once at most, and once of a selected name that nothing has.
     pub fn take_warning(&self) -> Option<String> {
-        let trouble = self.trouble()?;
+        let Some(trouble) = self.trouble() else {
+            let selection = self.is_settled().then(|| self.state().selection.take())??;
+            return self.read(|index| index.unknown_name(&selection));
+        };
         (!std::mem::replace(&mut self.state().has_warned, true)).then(|| {
             format!("Kubernetes API: {trouble}. Going on with what the node itself shows.")
         })
     }
 
     pub fn read<T>(&self, read: impl FnOnce(&Index) -> T) -> T {
-        read(&self.state().index)
+        let state = self.state();
+        if state.is_foreign { read(&Index::default()) } else { read(&state.index) }
     }
 
     /// Absent for a question about a node.
@@ -144,6 +171,11 @@ impl<T: Object> watch::Mirror<T> for Part<'_, T> {
     fn report(&self, outcome: Result<()>) {
         let mut state = self.0.state();
         state.settled.insert(T::PLURAL);
+        if state.index.lacks_node_at(&state.own_addresses) {
+            state.is_foreign = true;
+            state.trouble =
+                Some("no Node has an address of this machine, so it is another cluster's".into());
+        }
         if let Err(error) = outcome {
             state.trouble.get_or_insert_with(|| format!("{error:#}"));
         }

@@ -78,6 +78,12 @@ pub enum Query {
     },
 }
 
+impl Query {
+    pub fn is_for_api(&self) -> bool {
+        matches!(self, Self::Holder { .. } | Self::ServiceSpec { .. })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
     /// Why the node could not say.

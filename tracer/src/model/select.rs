@@ -2,6 +2,7 @@
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use wildmatch::WildMatch;
 
 use super::Protocol;
 
@@ -14,6 +15,10 @@ pub struct Selection {
     pub protocols: Vec<Protocol>,
     /// Globs with `*` and `?`.
     pub dns_names: Vec<String>,
+    /// `namespace/name` globs.
+    pub pods: Vec<String>,
+    /// The same, with `:port` if only that port is meant.
+    pub services: Vec<String>,
     /// Not a selector: ranges that count as Service addresses.
     pub service_cidrs: Vec<IpNet>,
 }
@@ -25,5 +30,16 @@ impl Selection {
             && self.ports.is_empty()
             && self.protocols.is_empty()
             && self.dns_names.is_empty()
+            && !self.has_names()
     }
+
+    pub fn has_names(&self) -> bool {
+        !self.pods.is_empty() || !self.services.is_empty()
+    }
+}
+
+/// Whether a `--pod` or `--service` value means this `namespace/name[:port]`.
+pub fn means(pattern: &str, name: &str) -> bool {
+    let without_port = name.split_once(':').filter(|_| !pattern.contains(':'));
+    WildMatch::new(pattern).matches(without_port.map_or(name, |(name, _)| name))
 }

@@ -71,6 +71,8 @@ pub struct Start {
     pub timeout: Option<Duration>,
     /// The selectors of the live run. Flows outside them may be recorded only in part.
     pub selection: Selection,
+    /// Set if the run asked the Kubernetes API: how long its first answers may take.
+    pub api_wait: Option<Duration>,
     /// Set by a merge: what was added to this node's times to put them on the common clock.
     pub clock: Option<ClockShift>,
     /// Set where only some flows or devices were saved. Nodes that were cut down together share

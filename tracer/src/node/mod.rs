@@ -1,8 +1,10 @@
 //! Facts about this node, from netlink, /proc and /sys.
 
+pub mod bypass;
 mod ethtool;
 mod ipvs;
 pub mod links;
+mod modules;
 mod namespaces;
 mod neighbours;
 pub mod netfilter;
@@ -10,6 +12,7 @@ pub mod netlink;
 mod pods;
 mod processes;
 pub mod programs;
+mod resolv;
 mod routes;
 mod rtnetlink;
 mod sockets;
@@ -21,8 +24,11 @@ use std::io;
 use std::sync::Arc;
 
 pub use namespaces::{Error, Namespaces};
+pub use resolv::resolv_conf;
+pub use sys::avoid_name_service_plugins;
 
 use crate::model::link::Namespace;
+use crate::model::rule::Backend;
 use crate::model::socket::Socket;
 use crate::model::{Answer, Query};
 
@@ -80,6 +86,10 @@ impl Node {
             }
             _ => return Err(io::ErrorKind::Unsupported.into()),
         })
+    }
+
+    pub fn backends(&mut self, netns: u32, ipv6: bool) -> io::Result<Vec<Backend>> {
+        self.namespaces.enter(netns, || self.rulesets.backends(netns, ipv6))?
     }
 
     fn inside<T>(&self, netns: u32, read: impl FnOnce() -> io::Result<T>) -> io::Result<T> {

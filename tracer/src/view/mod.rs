@@ -1,8 +1,10 @@
 //! Reports to text: the terminal, JSON and HTML.
 
 mod clock;
+pub mod doctor;
 pub mod html;
 pub mod json;
+pub mod matrix;
 mod search_path;
 mod status;
 mod summary;

@@ -78,6 +78,7 @@ fn nothing_listens(case: &Case) -> Option<Draft> {
     );
     let draft = Draft::proven(format!("nothing listens on {dst}/{protocol}"), summary)
         .and(instead)
+        .and(super::kubernetes::target_port(case))
         .because(case.fate());
     Some(draft.fix(match case.flow.backend() {
         _ if is_there_now => "give the pod a readiness probe, so that it gets no traffic before it listens",

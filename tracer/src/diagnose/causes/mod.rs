@@ -9,6 +9,7 @@ mod entry;
 mod filter;
 mod general;
 mod hairpin;
+mod kubernetes;
 mod mtu;
 mod neighbour;
 mod reply;
@@ -61,6 +62,7 @@ pub const IN_ORDER: &[&Cause] = &[
     &tunnel::STALE_MAC,
     &mtu::FRAGMENTS_LOST,
     &mtu::BLACK_HOLE,
+    &kubernetes::NOT_AN_ENDPOINT,
     &routing::NO_ROUTE,
     &routing::REVERSE_PATH_FILTER,
     &neighbour::TABLE_FULL,
@@ -100,6 +102,7 @@ pub const FAMILIES: &[Family] = &[
             &service::NO_ENDPOINTS,
             &service::NO_LOCAL_ENDPOINTS,
             &service::RULES_MISSING,
+            &kubernetes::NOT_AN_ENDPOINT,
             &entry::STALE,
             &entry::PREDATES_SERVICE,
             &hairpin::DISABLED,

@@ -1,5 +1,6 @@
 //! The node's rules for the Service have no endpoints, or are not there at all.
 
+use super::kubernetes;
 use super::prelude::*;
 use crate::model::rule::{NoEndpoints, Rule, RuleSearch, ServicePort, ServiceRules};
 
@@ -52,6 +53,11 @@ pub const NO_ENDPOINTS: Cause = Cause {
 };
 
 fn no_endpoints(case: &Case) -> Option<Draft> {
+    let draft = empty_port(case).filter(|_| !kubernetes::is_kept_local(case, case.last()))?;
+    Some(kubernetes::why_empty(case, case.last().tuple().dst, draft))
+}
+
+fn empty_port(case: &Case) -> Option<Draft> {
     let (at, _) = case.drop().filter(|(_, drop)| drop.is_netfilter() && case.is_request())?;
     let (target, protocol) = (at.tuple().dst, case.flow.protocol);
     let known = case.service(at.place(), target);
@@ -113,6 +119,12 @@ pub const NO_LOCAL_ENDPOINTS: Cause = Cause {
 };
 
 fn no_local_endpoints(case: &Case) -> Option<Draft> {
+    // IPVS has no such rule, and only the API tells its empty virtual server from any other.
+    let by_api = || empty_port(case).filter(|_| kubernetes::is_kept_local(case, case.last()));
+    Some(kubernetes::why_none_local(case, case.last(), local_only(case).or_else(by_api)?))
+}
+
+fn local_only(case: &Case) -> Option<Draft> {
     let (search, rule, empty) = stand_in(case).filter(|(.., empty)| empty.local_only)?;
     let (at, service) = (case.last(), &empty.service);
     let summary = format!(
@@ -158,7 +170,8 @@ fn rules_missing(case: &Case) -> Option<Draft> {
             || is_virtual && case.drop()?.1.is_no_socket(),
     )?;
     let is_in_range = case.selector.is_service(target);
-    require(is_in_range || !known.siblings.is_empty())?;
+    let is_service = is_in_range || kubernetes::cluster_service(case, target).is_some();
+    require(is_service || !known.siblings.is_empty())?;
     let protocol = case.flow.protocol;
     let outcome = exit.map_or("was not translated".into(), |at| {
         format!("left untranslated by {}", at.seen.device.name)
@@ -177,9 +190,9 @@ fn rules_missing(case: &Case) -> Option<Draft> {
         }
     };
     let draft =
-        Draft::new(is_in_range || is_virtual, format!("no rules for {target}/{protocol}"), summary)
+        Draft::new(is_service || is_virtual, format!("no rules for {target}/{protocol}"), summary)
             .and(is_in_range.then(|| format!("{} is within --service-cidr", target.ip())))
             .and(siblings(Some(known)))
             .because(case.fate());
-    Some(draft.fix(advice))
+    Some(kubernetes::why_no_rules(case, target, draft.fix(advice)))
 }

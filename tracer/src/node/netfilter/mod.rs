@@ -35,7 +35,7 @@ use self::search::Search;
 use self::services::Services;
 use crate::model::Protocol;
 use crate::model::link::Namespace;
-use crate::model::rule::{RuleQuery, RuleSearch, ServiceRules};
+use crate::model::rule::{Backend, RuleQuery, RuleSearch, ServiceRules};
 
 const MAX_NAMESPACES: usize = 64;
 /// Rules and elements, at about 400 bytes each. The latest namespace is kept whatever its size.
@@ -84,6 +84,16 @@ impl Rulesets {
                 .about(protocol, address);
             cache.listings[usize::from(v6)] = Some(listings);
             answer
+        })
+    }
+
+    /// The back ends that hold rules for this address family.
+    pub fn backends(&mut self, netns: u32, v6: bool) -> io::Result<Vec<Backend>> {
+        self.with_cache(netns, |cache, reader| {
+            cache.refresh(v6, Freshness::Current, reader)?;
+            let in_use =
+                cache.tables().into_iter().filter(|it| it.family.sees(v6) && it.is_in_use());
+            Ok(in_use.map(|table| table.backend).collect())
         })
     }
 

@@ -6,10 +6,9 @@
 mod diag;
 mod proc_net;
 
-use std::path::Path;
-use std::{fs, io};
+use std::io;
 
-use super::processes::HOST_ROOT;
+use super::modules::is_in_kernel;
 use crate::model::Protocol;
 use crate::model::socket::Socket;
 
@@ -30,16 +29,4 @@ pub fn list(port: u16) -> io::Result<Vec<Found>> {
         }
     }
     Ok(found)
-}
-
-/// Whether using this module is sure to load nothing.
-fn is_in_kernel(module: &str) -> bool {
-    let is_built_in = |root: &str| {
-        let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-        fs::read_to_string(format!("{root}/lib/modules/{}/modules.builtin", release.trim()))
-            .is_ok_and(|list| list.contains(&format!("/{module}.ko")))
-    };
-    !Path::new("/proc/modules").exists()
-        || Path::new("/sys/module").join(module).exists()
-        || ["", HOST_ROOT].into_iter().any(is_built_in)
 }

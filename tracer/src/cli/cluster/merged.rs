@@ -1,0 +1,232 @@
+//! The stream of several nodes, with the API's answers put in.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+
+use crate::cli::live::{self, LAST_FINDINGS};
+use crate::cli::say;
+use crate::cli::session::Session;
+use crate::flow::judge::SETTLE;
+use crate::kube::Cluster;
+use crate::kube::remote::{Fleet, News, Orders};
+use crate::model::select::Selection;
+use crate::model::{Entry, Fact, NodeId, Record, Start, Timestamp};
+use crate::recording::{LiveItem, LiveMerge};
+
+const POLL: Duration = Duration::from_millis(50);
+/// How far a node may fall behind before the rest go on without it.
+const MOST_LAG: Duration = Duration::from_secs(20);
+/// What the first entry may have taken to come, by which the nodes' time is underestimated.
+const TRANSPORT: Duration = Duration::from_secs(1);
+
+pub struct Merged {
+    /// Dropped before the fleet, whose streams would otherwise wait to be read.
+    items: Receiver<LiveItem>,
+    fleet: Fleet,
+    cluster: Cluster,
+    selection: Selection,
+    names: Vec<String>,
+    started: BTreeSet<NodeId>,
+    ended: BTreeSet<NodeId>,
+    partly_covered: BTreeSet<NodeId>,
+    /// The first entry, until there is a session to take it.
+    first: Option<Entry>,
+    /// Its time, and when it came.
+    origin: (Timestamp, Instant),
+    latest: Timestamp,
+    is_announced: bool,
+    is_stopped: Arc<AtomicBool>,
+}
+
+impl Merged {
+    /// From here on, a signal ends the trace in good order and removes the pods.
+    pub fn launch(orders: Orders, cluster: Cluster, selection: Selection) -> Result<Self> {
+        let (is_stopped, names) = (live::stop_on_signals()?, orders.nodes.clone());
+        let ((streams, mut merge), (sender, items)) =
+            (LiveMerge::new(MOST_LAG), sync_channel(1024));
+        std::thread::spawn(move || merge.try_for_each(|item| sender.send(item).ok()));
+        Ok(Self {
+            items,
+            fleet: Fleet::launch(orders, streams)?,
+            cluster,
+            selection,
+            names,
+            started: BTreeSet::new(),
+            ended: BTreeSet::new(),
+            partly_covered: BTreeSet::new(),
+            first: None,
+            origin: (Timestamp::default(), Instant::now()),
+            latest: Timestamp::default(),
+            is_announced: false,
+            is_stopped,
+        })
+    }
+
+    pub fn await_first_node(&mut self) -> Result<Start> {
+        let mut warn = |warning: &str| say(format_args!("warning: {warning}"));
+        loop {
+            if self.is_stopped.load(Ordering::Relaxed) {
+                self.fleet.stop();
+            }
+            let item = self.items.recv_timeout(POLL);
+            self.read_news(&mut warn);
+            match item {
+                Ok(LiveItem::Entry(entry)) => {
+                    let entry = self.adopt(entry);
+                    let Record::Start(start) = entry.record.clone() else { continue };
+                    (self.origin, self.first) = ((entry.time, Instant::now()), Some(entry));
+                    return Ok(*start);
+                }
+                Ok(LiveItem::Notice(text) | LiveItem::Broken(text)) => warn(&text),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => bail!("no node could be traced"),
+            }
+        }
+    }
+
+    /// Every node has started or failed.
+    pub fn is_complete(&self) -> bool {
+        self.started.union(&self.ended).count() == self.names.len()
+    }
+
+    /// The line that scripts wait for.
+    pub fn announce(&mut self) -> String {
+        self.is_announced = true;
+        let names = |nodes: &BTreeSet<NodeId>| {
+            Vec::from_iter(nodes.iter().map(|&it| self.name(it))).join(", ")
+        };
+        let coverage = match self.partly_covered.is_empty() {
+            true => "full coverage".into(),
+            false => format!("some probes are missing on {}", names(&self.partly_covered)),
+        };
+        format!("Tracing on {} ({coverage}).", names(&self.started))
+    }
+
+    /// Returns false if a signal, or the end of every stream, came before `is_done`.
+    pub fn run(
+        &mut self,
+        session: &mut Session,
+        mut is_done: impl FnMut(&Self, &Session) -> bool,
+    ) -> Result<bool> {
+        while !self.is_stopped.load(Ordering::Relaxed)
+            && !session.is_unread()
+            && self.turn(session)?
+        {
+            if is_done(self, session) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Waits for what is unanswered by now to be answered or time out.
+    pub fn await_answers(&mut self, session: &mut Session, timeout: Duration) -> Result<()> {
+        let now = self.origin.0 + self.origin.1.elapsed() + TRANSPORT;
+        let last_chance = Instant::now() + timeout + LAST_FINDINGS + MOST_LAG;
+        let is_done = |merged: &Self, session: &Session| {
+            let has_settled =
+                merged.latest > now + SETTLE && !session.analysis.is_waiting_for_flows_before(now);
+            has_settled || Instant::now() > last_chance
+        };
+        self.run(session, is_done).map(drop)
+    }
+
+    /// Reads the streams to their ends, by when the pods are removed.
+    pub fn end(mut self, session: &mut Session) -> Result<()> {
+        self.fleet.stop();
+        while self.turn(session)? {}
+        Ok(())
+    }
+
+    /// Returns whether there is more to come.
+    fn turn(&mut self, session: &mut Session) -> Result<bool> {
+        self.first.take().into_iter().try_for_each(|entry| session.push(entry))?;
+        let began = Instant::now();
+        let goes_on = loop {
+            let Some(left) = POLL.checked_sub(began.elapsed()) else { break true };
+            match self.items.recv_timeout(left) {
+                Ok(LiveItem::Entry(entry)) => self.pass(session, entry)?,
+                Ok(LiveItem::Notice(text) | LiveItem::Broken(text)) => session.warn(&text),
+                Err(why) => break why == RecvTimeoutError::Timeout,
+            }
+        };
+        self.read_news(&mut |warning| session.warn(warning));
+        session.flush().map(|()| goes_on)
+    }
+
+    fn pass(&mut self, session: &mut Session, entry: Entry) -> Result<()> {
+        let (node, time, is_tick) = (entry.node, entry.time, entry.record == Record::Tick);
+        match entry.record {
+            Record::Start(_) if self.is_announced && !self.started.contains(&node) => {
+                session.note(&format!("{} has joined.", self.name(node)));
+            }
+            Record::End => loop {
+                session.analysis.prepare_to_end(node, time);
+                if !self.answer(session, node, time)? {
+                    break;
+                }
+            },
+            _ => {}
+        }
+        self.latest = self.latest.max(time);
+        session.push(self.adopt(entry))?;
+        if is_tick {
+            self.answer(session, node, time)?;
+        }
+        Ok(())
+    }
+
+    /// Makes a node's start that of this run, so that its recording replays to the same flows.
+    fn adopt(&mut self, mut entry: Entry) -> Entry {
+        if let Record::Start(start) = &mut entry.record {
+            start.node = self.name(entry.node).into();
+            (start.selection, start.api_wait) = (self.selection.clone(), Some(Duration::ZERO));
+            self.started.insert(entry.node);
+            self.partly_covered.extend((!start.coverage.missing.is_empty()).then_some(entry.node));
+        }
+        entry
+    }
+
+    /// The nodes' own facts are in their streams. Returns whether the API was asked anything.
+    fn answer(&self, session: &mut Session, node: NodeId, time: Timestamp) -> Result<bool> {
+        let mut has_answered = false;
+        while let Some((_, query)) = session.analysis.next_query() {
+            if let Some(answer) = self.cluster.answer(&query) {
+                has_answered = true;
+                session.push(Entry {
+                    node,
+                    time,
+                    record: Record::Fact(Box::new(Fact { query, answer })),
+                })?;
+            }
+        }
+        Ok(has_answered)
+    }
+
+    fn read_news(&mut self, warn: &mut dyn FnMut(&str)) {
+        self.cluster.take_warning().iter().for_each(|warning| warn(warning));
+        for news in self.fleet.news.try_iter() {
+            match news {
+                News::Warning(text) => warn(&text),
+                News::Ended(node, failure) => {
+                    self.ended.insert(node);
+                    let early =
+                        (!self.fleet.is_stopping()).then(|| "its tracer has stopped".into());
+                    failure
+                        .or(early)
+                        .iter()
+                        .for_each(|why| warn(&format!("{}: {why}", self.name(node))));
+                }
+            }
+        }
+    }
+
+    fn name(&self, node: NodeId) -> &str {
+        &self.names[usize::from(node.0)]
+    }
+}

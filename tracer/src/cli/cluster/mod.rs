@@ -1,0 +1,129 @@
+//! `svctrace cluster`.
+
+mod merged;
+mod targets;
+
+use std::ffi::OsString;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use self::merged::Merged;
+use super::args::{self, Output, Select};
+use super::child::{self, Child};
+use super::session::Session;
+use super::{Outcome, api, record, say};
+use crate::analysis::DEFAULT_TIMEOUT;
+use crate::kube::remote::{DEFAULT_IMAGE, Orders, PodOptions};
+
+/// With no COMMAND, the trace begins this long after the first node has, without the slow ones.
+const STRAGGLERS: Duration = Duration::from_secs(10);
+/// With no `--duration`, the kubelet ends a tracer pod after this long.
+const LONGEST_RUN: Duration = Duration::from_secs(24 * 3600);
+const TIME_TO_END: Duration = Duration::from_secs(300);
+
+const EXAMPLES: &str = "\
+It starts a privileged pod on each node, and removes it afterwards. With no --node, it takes the
+nodes of the selected pods and of the selected Services' endpoints, or else all nodes.
+
+Examples:
+  svctrace cluster --image REGISTRY/svctrace:TAG --pod shop/web-0 --service shop/db
+  svctrace cluster --node node1 --node node2 --port 53 --duration 1m -w dns.pcapng
+  kubectl svctrace --pod shop/web-0 -- kubectl exec -n shop web-0 -- nslookup db";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+#[group(id = "cluster")]
+pub struct Args {
+    /// Trace on this node; may repeat
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    node: Vec<String>,
+    /// Trace on every node, however many there are
+    #[arg(long, conflicts_with = "node")]
+    all_nodes: bool,
+    /// The image of the tracer pods
+    #[arg(long, default_value = DEFAULT_IMAGE)]
+    image: String,
+    /// Make the tracer pods here [default: the context's namespace]
+    #[arg(short, long, value_parser = args::kubernetes_namespace)]
+    namespace: Option<String>,
+    /// Give up on a node whose tracer has not started after this long
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = args::timeout)]
+    start_timeout: Duration,
+    /// Stop after this long, such as 30s or 5m
+    #[arg(long, value_parser = args::duration)]
+    duration: Option<Duration>,
+    /// Run this here once the nodes trace, wait for its last answers, and stop
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    select: Select,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    record: record::Args,
+    #[command(flatten)]
+    api: api::Args,
+}
+
+pub fn run(args: Args) -> Result<Outcome> {
+    args.record.check(&args.output)?;
+    args.command.first().map(|program| child::check(program.as_ref())).transpose()?;
+    let selection = args.select.selection();
+    let cluster = args.api.watch(&selection)?;
+    cluster.settle();
+    let nodes = cluster.read(|index| targets::nodes(index, &args.node, args.all_nodes, &selection));
+    let nodes = match cluster.trouble() {
+        Some(trouble) => nodes.with_context(|| format!("Kubernetes API: {trouble}"))?,
+        None => nodes?,
+    };
+    let timeout = args.output.timeout.unwrap_or(DEFAULT_TIMEOUT);
+    let mut arguments = cluster.read(|index| targets::arguments(index, &selection));
+    arguments.extend([
+        "--no-kube".into(),
+        "--write=-".into(),
+        format!("--timeout={}ns", timeout.as_nanos()),
+    ]);
+    arguments.extend(args.record.snaplen.map(|bytes| format!("--snaplen={bytes}")));
+    let lifetime =
+        args.duration.unwrap_or(LONGEST_RUN).saturating_add(args.start_timeout + TIME_TO_END);
+    let orders = Orders {
+        access: args.api.access()?,
+        namespace: args.namespace,
+        pod: PodOptions { image: args.image, deadline: lifetime },
+        nodes,
+        arguments,
+        start_timeout: args.start_timeout,
+    };
+    say(format_args!("Starting a tracer pod on {}.", orders.nodes.join(", ")));
+    let mut merged = Merged::launch(orders, cluster, selection.clone())?;
+    let first = merged.await_first_node()?;
+    let recording = args.record.create(&selection, &args.output)?;
+    let mut session = Session::begin(&args.output, selection, recording, &[first])?;
+
+    let begin_by = args.command.is_empty().then(|| Instant::now() + STRAGGLERS);
+    let is_past = |time: Option<Instant>| time.is_some_and(|time| time <= Instant::now());
+    if merged.run(&mut session, |merged, _| merged.is_complete() || is_past(begin_by))? {
+        let is_open_ended = args.command.is_empty() && args.duration.is_none();
+        session.note(&format!(
+            "{}{}",
+            merged.announce(),
+            if is_open_ended { " Ctrl-C to stop." } else { "" }
+        ));
+        let deadline = args.duration.and_then(|duration| Instant::now().checked_add(duration));
+        let is_stdout_taken = args.output.json || args.record.takes_stdout();
+        let spawn = |(program, arguments)| Child::spawn(program, arguments, is_stdout_taken);
+        let mut child = args.command.split_first().map(spawn).transpose()?;
+        if child.is_none() {
+            session.show_status();
+        }
+        let is_done = |_: &Merged, _: &Session| {
+            is_past(deadline) || child.as_mut().is_some_and(Child::has_exited)
+        };
+        if merged.run(&mut session, is_done)? && !is_past(deadline) {
+            merged.await_answers(&mut session, timeout)?;
+        }
+    }
+    merged.end(&mut session)?;
+    session.finish()
+}

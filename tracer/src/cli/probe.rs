@@ -1,0 +1,98 @@
+//! `svctrace probe`.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+
+use super::args::Output;
+use super::live::Live;
+use super::session::Session;
+use super::{Outcome, api, record, say};
+use crate::analysis::DEFAULT_TIMEOUT;
+use crate::capture;
+use crate::model::select::Selection;
+use crate::node::Namespaces;
+use crate::probe::{Origin, Probe, Target};
+use crate::view::matrix;
+use crate::view::terminal::Page;
+
+const EXAMPLES: &str = "\
+Beside TARGET it tries the other protocol, a ping, and up to 8 of a Service's backends directly.
+Each attempt is made once.
+
+Examples:
+  sudo svctrace probe db --from shop/web-0                look up a name as that pod would
+  sudo svctrace probe db.shop:5432 --from shop/web-0      look it up, then connect
+  sudo svctrace probe kube-system/kube-dns --from shop/web-0
+  sudo svctrace probe 10.96.0.10:53/udp --from 4242";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+#[group(id = "probe")]
+pub struct Args {
+    /// A DNS name, HOST:PORT[/udp], an address to ping, or NAMESPACE/SERVICE[:PORT][/udp]
+    target: Target,
+    /// A pod on this node, or a network namespace's name, path or PID
+    #[arg(long, value_name = "NAMESPACE/POD|NETNS")]
+    from: String,
+    /// Attach, read and record in these network namespaces only; may repeat
+    #[arg(long, value_name = "NAME|PATH|PID")]
+    netns: Vec<String>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    record: record::Args,
+    #[command(flatten)]
+    api: api::Optional,
+}
+
+pub fn run(Args { target, from, netns, mut output, record, api }: Args) -> Result<Outcome> {
+    record.check(&output)?;
+    capture::check_capabilities()?;
+    let namespaces = Arc::new(Namespaces::discover(&netns)?);
+    let cluster = api.watch(&namespaces, &Selection::default())?;
+    let timeout = output.timeout.unwrap_or(DEFAULT_TIMEOUT);
+    let prepared = Origin::find(&from, &namespaces, cluster.as_ref()).and_then(|origin| {
+        Ok((Probe::prepare(target, &origin, namespaces.clone(), cluster.clone(), timeout)?, origin))
+    });
+    if let Some(warning) = cluster.as_ref().and_then(|cluster| cluster.take_warning()) {
+        say(format_args!("warning: {warning}"));
+    }
+    let (probe, origin) = prepared?;
+
+    let loopback: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+    let hosts = origin.addresses.iter().chain(&loopback).map(|&address| address.into()).collect();
+    let options = capture::Options {
+        selection: Selection { hosts, ..Selection::default() },
+        snaplen: record.snaplen.unwrap_or(0),
+        verbose: log::log_enabled!(log::Level::Debug),
+        ..Default::default()
+    };
+    let mut live = Live::attach(namespaces, &options, timeout, cluster)?;
+    let recording = record.create(&options.selection, &output)?;
+    // The matrix says what worked.
+    output.failed |= !output.json && !output.timelines && output.html.is_none();
+    let nodes = std::slice::from_ref(live.start());
+    let mut session = Session::begin(&output, options.selection, recording, nodes)?;
+    let ports = probe.ports();
+    session
+        .analysis
+        .select_only(move |flow| ports.contains(flow.protocol, flow.asked().src.port()));
+    live.begin(&mut session)?;
+    say(live.ready_line());
+
+    let sender = std::thread::spawn(move || probe.run());
+    live.run(&mut session, None, || sender.is_finished())?;
+    live.end(&mut session)?;
+    if !sender.is_finished() {
+        return session.finish();
+    }
+    let results = sender.join().map_err(|_| anyhow!("the probe broke off"))?;
+    session.insert(|out| match output.json {
+        true => matrix::write_json(out, &origin.name, &results),
+        false => matrix::write(out, Page::of_stdout(), &origin.name, &results),
+    })?;
+    // An attempt can fail before it has a packet, as one with no route does.
+    session.finish().map(|outcome| if results.reached { outcome } else { Outcome::SomeFlowFailed })
+}

@@ -1,0 +1,40 @@
+//! Things that change or hide traffic where no probe looks.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+
+use netlink_sys::protocols::NETLINK_XFRM;
+
+use super::modules::is_in_kernel;
+use super::netlink::{Attributes, Netlink};
+use super::processes::HOST_ROOT;
+use super::programs;
+
+// From linux/xfrm.h.
+const XFRM_MSG_GETSADINFO: u16 = 0x23;
+const XFRMA_SAD_CNT: u16 = 1;
+
+/// The programs on the root cgroup that may change the address in any `connect` call.
+pub fn connect_programs() -> Vec<String> {
+    let folders = [HOST_ROOT, ""].into_iter().flat_map(|root| {
+        ["/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/run/cilium/cgroupv2", "/run/calico/cgroup"]
+            .map(|folder| format!("{root}{folder}"))
+    });
+    let attached =
+        folders.filter_map(|path| programs::on_connect(File::open(path).ok()?.as_fd()).ok());
+    let mut ids: Vec<u32> = attached.flatten().collect();
+    ids.sort_unstable();
+    ids.dedup();
+    ids.into_iter().map(|id| programs::name(id).unwrap_or(format!("program {id}"))).collect()
+}
+
+/// How many IPsec security associations the calling thread's namespace has.
+pub fn ipsec_associations() -> io::Result<u32> {
+    // Nobody can have made one without this module.
+    if !is_in_kernel("xfrm_user") {
+        return Ok(0);
+    }
+    let reply = Netlink::open(NETLINK_XFRM)?.request(XFRM_MSG_GETSADINFO, 0, &[0; 4])?;
+    Ok(reply.iter().find_map(|m| Attributes::after(4, &m.payload).u32(XFRMA_SAD_CNT)).unwrap_or(0))
+}

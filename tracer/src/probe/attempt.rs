@@ -1,0 +1,177 @@
+//! Makes attempts from inside a namespace, and notes how each went.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::dns::{self, NOERROR, NXDOMAIN, Reply};
+use super::resolver::Resolver;
+use super::send::Channel;
+use crate::model::Protocol;
+use crate::model::packet::rcode_name;
+use crate::node::Namespaces;
+
+/// How long to listen for a refusal of a datagram that asks for no answer.
+const REFUSAL_WAIT: Duration = Duration::from_secs(1);
+
+/// The protocols and local ports of the probe's own flows, each known before its first packet.
+#[derive(Clone, Debug, Default)]
+pub struct OwnPorts(Arc<Mutex<Vec<(Protocol, u16)>>>);
+
+impl OwnPorts {
+    pub fn contains(&self, protocol: Protocol, port: u16) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).contains(&(protocol, port))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Attempt {
+    pub protocol: Protocol,
+    /// The port is 0 for a ping.
+    pub to: SocketAddr,
+    /// The DNS name that was asked for.
+    pub name: Option<String>,
+    pub outcome: Outcome,
+    pub took: Duration,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    Answered,
+    Dns {
+        rcode: u8,
+        addresses: Vec<IpAddr>,
+        truncated: bool,
+    },
+    /// A datagram of no known protocol was sent, and was not refused.
+    Sent,
+    NoAnswer,
+    Failed(String),
+}
+
+impl Outcome {
+    pub fn is_good(&self) -> bool {
+        match self {
+            Self::Answered | Self::Sent => true,
+            Self::Dns { rcode, .. } => matches!(*rcode, NOERROR | NXDOMAIN),
+            Self::NoAnswer | Self::Failed(_) => false,
+        }
+    }
+
+    pub fn addresses(&self) -> &[IpAddr] {
+        if let Self::Dns { addresses, .. } = self { addresses } else { &[] }
+    }
+
+    pub fn word(&self) -> String {
+        match self {
+            Self::Answered => "ok".into(),
+            Self::Dns { rcode, .. } => rcode_name(*rcode).into(),
+            Self::Sent => "sent".into(),
+            Self::NoAnswer => "no answer".into(),
+            Self::Failed(why) => why.clone(),
+        }
+    }
+}
+
+impl From<io::Error> for Outcome {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(match error.kind() {
+            ErrorKind::TimedOut => return Self::NoAnswer,
+            ErrorKind::ConnectionRefused => "refused".into(),
+            ErrorKind::ConnectionReset => "reset".into(),
+            ErrorKind::UnexpectedEof => "closed".into(),
+            ErrorKind::NetworkUnreachable => "no route".into(),
+            ErrorKind::HostUnreachable => "unreachable".into(),
+            ErrorKind::PermissionDenied => "not permitted".into(),
+            kind => kind.to_string(),
+        })
+    }
+}
+
+pub struct Sender {
+    pub namespaces: Arc<Namespaces>,
+    pub netns: u32,
+    pub timeout: Duration,
+    pub ports: OwnPorts,
+}
+
+impl Sender {
+    /// A ping, a connection, a datagram, or with `name` one DNS question.
+    pub fn attempt(&self, protocol: Protocol, to: SocketAddr, name: Option<&str>) -> Attempt {
+        if let Some(name) = name.filter(|_| protocol != Protocol::Icmp) {
+            return self.ask(protocol, to, name, false, self.timeout);
+        }
+        let timeout =
+            if protocol == Protocol::Udp { self.timeout.min(REFUSAL_WAIT) } else { self.timeout };
+        self.timed(protocol, to, timeout, |channel| match protocol {
+            Protocol::Tcp => Ok(Outcome::Answered),
+            Protocol::Icmp => channel.ping(to.ip()).map(|()| Outcome::Answered),
+            Protocol::Udp => match channel.send(b"\n").and_then(|()| channel.receive()) {
+                Err(error) if error.kind() == ErrorKind::TimedOut => Ok(Outcome::Sent),
+                result => result.map(|_| Outcome::Answered),
+            },
+        })
+    }
+
+    /// Every question of one lookup, in order. The last one decided it.
+    pub fn look_up(&self, resolver: &Resolver, name: &str) -> Vec<Attempt> {
+        let mut attempts: Vec<Attempt> = Vec::new();
+        let timeout = resolver.timeout.min(self.timeout);
+        let mut servers = resolver.servers.as_slice();
+        for name in resolver.candidates(name) {
+            // A server that has failed once is not waited for again.
+            while let [server, others @ ..] = servers {
+                let ask =
+                    |protocol| self.ask(protocol, *server, &name, resolver.asks_aaaa, timeout);
+                let mut attempt = ask(resolver.protocol);
+                if matches!(attempt.outcome, Outcome::Dns { truncated: true, .. }) {
+                    attempts.push(std::mem::replace(&mut attempt, ask(Protocol::Tcp)));
+                }
+                let outcome = attempt.outcome.clone();
+                attempts.push(attempt);
+                match outcome {
+                    _ if !outcome.addresses().is_empty() => return attempts,
+                    Outcome::Dns { .. } if outcome.is_good() || others.is_empty() => break,
+                    _ => servers = others,
+                }
+            }
+        }
+        attempts
+    }
+
+    fn ask(
+        &self,
+        protocol: Protocol,
+        to: SocketAddr,
+        name: &str,
+        both: bool,
+        timeout: Duration,
+    ) -> Attempt {
+        let attempt = self.timed(protocol, to, timeout, |channel| {
+            let Reply { rcode, addresses, truncated } = dns::exchange(channel, name, both)?;
+            Ok(Outcome::Dns { rcode, addresses, truncated })
+        });
+        Attempt { name: Some(name.into()), ..attempt }
+    }
+
+    fn timed(
+        &self,
+        protocol: Protocol,
+        to: SocketAddr,
+        timeout: Duration,
+        talk: impl FnOnce(&mut Channel) -> io::Result<Outcome>,
+    ) -> Attempt {
+        let opened =
+            self.namespaces.enter(self.netns, || Channel::open(protocol, to.ip(), timeout));
+        let began = Instant::now();
+        let result = opened.flatten().and_then(|mut channel| {
+            let ports = &self.ports.0;
+            ports.lock().unwrap_or_else(PoisonError::into_inner).push((protocol, channel.port));
+            channel.connect(to)?;
+            talk(&mut channel)
+        });
+        let outcome = result.unwrap_or_else(Outcome::from);
+        Attempt { protocol, to, name: None, outcome, took: began.elapsed() }
+    }
+}

@@ -1,0 +1,54 @@
+//! One DNS exchange.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use simple_dns::rdata::RData;
+use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE};
+
+use super::send::{Channel, random};
+use crate::model::packet::Dns;
+
+pub const NOERROR: u8 = 0;
+pub const NXDOMAIN: u8 = 3;
+
+#[derive(Clone, Debug, Default)]
+pub struct Reply {
+    pub rcode: u8,
+    pub truncated: bool,
+    /// IPv4 first.
+    pub addresses: Vec<IpAddr>,
+}
+
+/// Asks for A, and with `both` for AAAA too, at once and from one socket, as the C library does.
+pub fn exchange(channel: &mut Channel, name: &str, both: bool) -> io::Result<Reply> {
+    let first = random();
+    let mut waiting = Vec::new();
+    for (id, kind) in [(first, TYPE::A), (!first, TYPE::AAAA)].into_iter().take(1 + both as usize) {
+        let mut query = Packet::new_query(id);
+        query.set_flags(PacketFlag::RECURSION_DESIRED);
+        let name = Name::new_unchecked(name);
+        query.questions.push(Question::new(name, kind.into(), CLASS::IN.into(), false));
+        channel.send(&query.build_bytes_vec().map_err(io::Error::other)?)?;
+        waiting.push(id);
+    }
+    let mut reply = Reply::default();
+    while !waiting.is_empty() {
+        let message = channel.receive()?;
+        let header = Dns::parse(&message).filter(|h| h.is_response && waiting.contains(&h.id));
+        let Some(header) = header else { continue };
+        waiting.retain(|&id| id != header.id);
+        reply.truncated |= header.truncated;
+        if header.id == first {
+            reply.rcode = header.rcode;
+        }
+        let records = Packet::parse(&message).map(|packet| packet.answers).unwrap_or_default();
+        reply.addresses.extend(records.iter().filter_map(|record| match &record.rdata {
+            RData::A(a) => Some(IpAddr::from(Ipv4Addr::from(a.address))),
+            RData::AAAA(aaaa) => Some(Ipv6Addr::from(aaaa.address).into()),
+            _ => None,
+        }));
+    }
+    reply.addresses.sort_by_key(IpAddr::is_ipv6);
+    Ok(reply)
+}

@@ -1,0 +1,113 @@
+//! resolv.conf, read as the C library reads it.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use super::target::is_name;
+use crate::model::Protocol;
+use crate::model::packet::DNS_PORT;
+
+const MOST_SERVERS: usize = 3;
+/// What Kubernetes allows.
+const MOST_DOMAINS: usize = 32;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Resolver {
+    /// Never empty.
+    pub servers: Vec<SocketAddr>,
+    pub search: Vec<String>,
+    pub ndots: usize,
+    pub timeout: Duration,
+    pub protocol: Protocol,
+    pub asks_aaaa: bool,
+}
+
+impl Resolver {
+    pub fn parse(text: &str) -> Self {
+        let mut resolver = Self {
+            servers: Vec::new(),
+            search: Vec::new(),
+            ndots: 1,
+            timeout: Duration::from_secs(5),
+            protocol: Protocol::Udp,
+            asks_aaaa: true,
+        };
+        for line in text.lines() {
+            let mut words = line.split_whitespace();
+            match words.next() {
+                Some("nameserver") => {
+                    let server = words.next().and_then(|word| word.parse::<IpAddr>().ok());
+                    resolver.servers.extend(server.map(|ip| SocketAddr::new(ip, DNS_PORT)));
+                }
+                Some("search" | "domain") => {
+                    let domains = words.take_while(|word| !word.starts_with(['#', ';']));
+                    let domains = domains.filter(|domain| is_name(domain)).take(MOST_DOMAINS);
+                    resolver.search = domains.map(|d| d.trim_end_matches('.').into()).collect();
+                }
+                Some("options") => words.for_each(|option| resolver.set(option)),
+                _ => {}
+            }
+        }
+        resolver.servers.truncate(MOST_SERVERS);
+        if resolver.servers.is_empty() {
+            resolver.servers.push((Ipv4Addr::LOCALHOST, DNS_PORT).into());
+        }
+        resolver
+    }
+
+    fn set(&mut self, option: &str) {
+        let (name, value) = option.split_once(':').unwrap_or((option, ""));
+        match (name, value.parse::<u32>()) {
+            ("ndots", Ok(dots)) => self.ndots = dots.min(15) as usize,
+            ("timeout", Ok(seconds)) => {
+                self.timeout = Duration::from_secs(seconds.clamp(1, 30).into());
+            }
+            ("use-vc", _) => self.protocol = Protocol::Tcp,
+            ("no-aaaa", _) => self.asks_aaaa = false,
+            _ => {}
+        }
+    }
+
+    /// The full names to ask for, in order.
+    pub fn candidates(&self, name: &str) -> Vec<String> {
+        if let Some(absolute) = name.strip_suffix('.') {
+            return vec![absolute.into()];
+        }
+        let searched = self.search.iter().map(|domain| format!("{name}.{domain}"));
+        let mut names: Vec<String> = searched.filter(|name| is_name(name)).collect();
+        let position = if name.matches('.').count() >= self.ndots { 0 } else { names.len() };
+        names.insert(position, name.into());
+        names
+    }
+
+    /// The name of a Service, in this cluster's domain.
+    pub fn service_name(&self, namespace: &str, name: &str) -> String {
+        let domain = self.search.iter().find(|domain| domain.starts_with("svc."));
+        format!("{name}.{namespace}.{}.", domain.map_or("svc.cluster.local", String::as_str))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_tries_its_search_path_before_a_short_name() {
+        let resolver = Resolver::parse(
+            "search old\nsearch shop.svc.k8s svc.k8s. # note\nnameserver fd00::a\noptions ndots:2",
+        );
+        assert_eq!(resolver.servers, ["[fd00::a]:53".parse().unwrap()]);
+        assert_eq!(resolver.candidates("a.b"), ["a.b.shop.svc.k8s", "a.b.svc.k8s", "a.b"]);
+        assert_eq!(resolver.candidates("a.b.c"), ["a.b.c", "a.b.c.shop.svc.k8s", "a.b.c.svc.k8s"]);
+        assert_eq!(resolver.candidates("a."), ["a"]);
+        assert_eq!(resolver.service_name("shop", "db"), "db.shop.svc.k8s.");
+    }
+
+    #[test]
+    fn options_are_followed_and_a_missing_server_is_localhost() {
+        let resolver = Resolver::parse("nameserver nonsense\noptions use-vc timeout:0 no-aaaa");
+        assert_eq!(resolver.servers, ["127.0.0.1:53".parse().unwrap()]);
+        assert_eq!((resolver.protocol, resolver.asks_aaaa), (Protocol::Tcp, false));
+        assert_eq!(resolver.timeout, Duration::from_secs(1));
+    }
+}
