@@ -22,8 +22,12 @@ impl Fence {
 
     /// `svctrace trace`, fenced, on a machine that has the node's name.
     pub fn command(&self, svctrace: &Path) -> Command {
+        self.subcommand(svctrace, "trace")
+    }
+
+    pub fn subcommand(&self, svctrace: &Path, name: &str) -> Command {
         let mut command = Command::new(svctrace);
-        command.arg("trace").args(self.options());
+        command.arg(name).args(self.options());
         // The lab's cluster has no API server, and the developer's own must not be asked.
         command.env_remove("KUBECONFIG").env_remove("KUBERNETES_SERVICE_HOST");
         command.env("HOME", sys::SCRATCH);

@@ -27,7 +27,7 @@ pub fn add(all: &mut Catalogue) {
 }
 
 /// It must exit with status 2 and a message that has these words, and print no results.
-fn refuses(command: &mut Command, words: &str) -> Result<()> {
+pub fn refuses(command: &mut Command, words: &str) -> Result<()> {
     let mut tracer = Process::spawn(command)?;
     let (status, message) = (tracer.wait()?, tracer.stderr.text());
     ensure!(status.code() == Some(2), "{command:?} gave {status}: {message}");

@@ -4,6 +4,7 @@ mod capture;
 mod checksum;
 mod command_line;
 mod conntrack;
+mod doctor;
 mod endpoint;
 mod filter;
 mod general;
@@ -12,6 +13,7 @@ mod healthy;
 mod hostile;
 mod overload;
 mod packets;
+mod probe;
 mod recording;
 mod reply;
 mod resolver;
@@ -53,6 +55,8 @@ pub fn all() -> Vec<Scenario> {
         resolver::add,
         general::add,
         command_line::add,
+        doctor::add,
+        probe::add,
         hostile::add,
         recording::add,
         capture::add,

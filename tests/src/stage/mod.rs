@@ -1,5 +1,6 @@
 //! Carries out a plan's steps on this kernel, and owns what they make until it is dropped.
 
+mod bypass;
 mod process;
 pub mod queue;
 pub mod relay;

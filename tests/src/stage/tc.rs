@@ -10,6 +10,8 @@ use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
 use super::{Stage, sys};
 use crate::plan::{Host, Step};
 
+pub(super) static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/tc-programs.bpf.o");
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Hook {
     /// A classic filter with this priority.
@@ -66,7 +68,7 @@ impl TcProgram {
             .btf(None)
             .override_global("ADDRESS", &u32::from_ne_bytes(address.octets()), true)
             .override_global("DEVICE", &divert_to.unwrap_or(0), true)
-            .load(aya::include_bytes_aligned!("../../bpf/tc-programs.bpf.o"))?;
+            .load(OBJECT)?;
         let program: &mut SchedClassifier =
             object.program_mut(self.name).context("no such tc program")?.try_into()?;
         program.load()?;

@@ -5,11 +5,11 @@
 
 use aya_ebpf::bindings::{
     BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, TC_ACT_OK, TC_ACT_SHOT, TC_ACT_UNSPEC,
-    bpf_fib_lookup as FibLookup,
+    bpf_fib_lookup as FibLookup, xdp_action,
 };
 use aya_ebpf::helpers::{bpf_fib_lookup, bpf_redirect};
-use aya_ebpf::macros::classifier;
-use aya_ebpf::programs::TcContext;
+use aya_ebpf::macros::{cgroup_sock_addr, classifier, xdp};
+use aya_ebpf::programs::{SockAddrContext, TcContext, XdpContext};
 
 const ETHER_TYPE_AT: usize = 12;
 const SOURCE_AT: usize = 26;
@@ -22,6 +22,17 @@ static ADDRESS: u32 = 0;
 /// Where `divert_address` sends packets. Set by the loader.
 #[unsafe(no_mangle)]
 static DEVICE: u32 = 0;
+
+#[xdp]
+pub fn pass_all(_: XdpContext) -> u32 {
+    xdp_action::XDP_PASS
+}
+
+/// Has the name of Cilium's socket-level balancer, and lets every call through.
+#[cgroup_sock_addr(connect4)]
+pub fn cil_sock4_connect(_: SockAddrContext) -> i32 {
+    1
+}
 
 /// Routes a pod's packets itself, past the host's stack, as Cilium's host routing does. `ADDRESS`
 /// is the one local address that it knows; any other local address fails the lookup and is dropped.
