@@ -10,7 +10,7 @@ use crate::command::{Run, as_root, command};
 use crate::guest::{Guest, Scratch};
 use crate::{install, paths};
 
-const TOOLS: &[install::Need] = &[
+pub const TOOLS: &[install::Need] = &[
     ("ip", "iproute2"),
     ("iptables-nft", "iptables"),
     ("nft", "nftables"),

@@ -1,10 +1,13 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod arch;
 mod bpf;
 mod command;
 mod demo;
+mod dist;
 mod guest;
 mod install;
+mod kubernetes;
 mod lab;
 mod paths;
 mod test;
@@ -14,6 +17,8 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::Parser;
 
+use arch::Arch;
+use dist::Profile;
 use guest::{Guest, Series};
 use lab::Lab;
 
@@ -44,6 +49,29 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         args: Vec<String>,
     },
+    /// Check svctrace against real Kubernetes, in a guest
+    Kubernetes {
+        /// Run on this machine's kernel, leaving out the checks that need a kubelet
+        #[arg(long)]
+        local: bool,
+        /// Name filters and options, as `cargo xtask kubernetes --local -- --help` lists them
+        #[arg(allow_hyphen_values = true)]
+        args: Vec<String>,
+    },
+    /// Write the static binary's tarball, the container image and their checksums to target/dist
+    Dist {
+        /// The processor to build for, if not this machine's
+        #[arg(long)]
+        arch: Option<Arch>,
+        /// Use the dev profile, which builds sooner
+        #[arg(long)]
+        dev: bool,
+        /// Then trace with the binary in a guest that holds only busybox and kernel modules
+        #[arg(long)]
+        boot: bool,
+    },
+    /// Check the dependencies' licences, and that `cargo install` works from git and from a package
+    Installs,
     /// Rebuild the committed BPF objects from their source
     Bpf {
         /// Change nothing, and fail if a committed object differs from its source
@@ -61,6 +89,14 @@ fn main() -> ExitCode {
         Task::Test => test::all(),
         Task::Lab { args } => scenarios(None, &args),
         Task::Guest { kernel, args } => scenarios(Some(kernel), &args),
+        Task::Kubernetes { local, args } => kubernetes::check(local, &args),
+        Task::Dist { arch, dev, boot } => {
+            let profile = if dev { Profile::Dev } else { Profile::Release };
+            dist::release(profile, arch.unwrap_or(Arch::HOST), boot)
+        }
+        Task::Installs => {
+            dist::licences::check().and_then(|()| dist::installs::check(&Lab::build()?))
+        }
         Task::Bpf { clippy: true, .. } => bpf::clippy(),
         Task::Bpf { check: true, .. } => bpf::check(),
         Task::Bpf { .. } => bpf::rebuild(),

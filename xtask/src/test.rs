@@ -7,10 +7,12 @@ use std::time::Instant;
 
 use anyhow::{Result, anyhow, ensure};
 
+use crate::arch::Arch;
 use crate::command::{Run, command, is_root};
-use crate::guest::{Guest, Series};
+use crate::dist::Profile;
+use crate::guest::{Guest, Series, bare};
 use crate::lab::Lab;
-use crate::{bpf, install, paths};
+use crate::{bpf, dist, install, kubernetes, paths};
 
 /// What the tracer's own tests run.
 const TOOLS: &[install::Need] =
@@ -23,7 +25,14 @@ pub fn all() -> Result<()> {
     phase("clippy", clippy)?;
     let lab = phase("build", Lab::build)?;
     phase("unit and property tests", unit_tests)?;
-    scenarios(&lab)
+    phase("licences and installs", || {
+        dist::licences::check().and_then(|()| dist::installs::check(&lab))
+    })?;
+    phase("the static binary alone", || {
+        bare::check(&dist::binary::build(Profile::Dev, Arch::HOST)?, Arch::HOST)
+    })?;
+    scenarios(&lab)?;
+    phase("Kubernetes", || kubernetes::check(false, &[]))
 }
 
 fn phase<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -14,6 +14,7 @@ use anyhow::{Context, Result, ensure};
 use crate::command::Run;
 use crate::paths;
 use toolchain::Toolchain;
+pub use toolchain::library;
 
 const TARGET: &str = "bpfel-unknown-none";
 

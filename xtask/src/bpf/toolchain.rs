@@ -61,7 +61,7 @@ fn compiler() -> Result<Option<&'static str>> {
     Ok(Some(RUST))
 }
 
-fn library(toolchain: Option<&str>) -> Result<PathBuf> {
+pub fn library(toolchain: Option<&str>) -> Result<PathBuf> {
     let sysroot = PathBuf::from(rust_tool("rustc", toolchain).arg("--print=sysroot").read()?);
     let prefix = paths::cache().join(format!("rust-src-{RUST}"));
     let found = || {

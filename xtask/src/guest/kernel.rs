@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use crate::arch::Arch;
 use crate::command::{Run, command};
 use crate::{install, paths};
 
@@ -31,10 +32,10 @@ impl Series {
     }
 
     /// Debian 12's package that depends on the series' newest kernel.
-    fn metapackage(self) -> &'static str {
+    fn metapackage(self, arch: Arch) -> String {
         match self {
-            Self::Linux6_1 => "linux-image-amd64",
-            Self::Linux6_12 => "linux-image-6.12-amd64",
+            Self::Linux6_1 => format!("linux-image-{}", arch.name()),
+            Self::Linux6_12 => format!("linux-image-6.12-{}", arch.name()),
         }
     }
 }
@@ -46,13 +47,18 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn fetch(series: Series) -> Result<Self> {
-        let folder = paths::cache().join(format!("linux-{}", series.name()));
+        Self::fetch_for(series, Arch::HOST)
+    }
+
+    pub fn fetch_for(series: Series, arch: Arch) -> Result<Self> {
+        let suffix = if arch == Arch::HOST { String::new() } else { format!("-{}", arch.name()) };
+        let folder = paths::cache().join(format!("linux-{}{suffix}", series.name()));
         if !folder.exists() {
             // Made aside and then renamed, so that an interrupted download leaves no broken cache.
             let aside =
                 paths::cache().join(format!("unpacking-{}-{}", series.name(), std::process::id()));
             fs::create_dir_all(&aside)?;
-            let made = unpack(series, &aside).and_then(|()| Ok(fs::rename(&aside, &folder)?));
+            let made = unpack(series, arch, &aside).and_then(|()| Ok(fs::rename(&aside, &folder)?));
             let _ = fs::remove_dir_all(&aside);
             if !folder.exists() {
                 made?;
@@ -71,17 +77,28 @@ impl Kernel {
 
     /// An archive of busybox, `init`, and the root's modules as `/N.ko` in loading order.
     pub fn initramfs(&self, init: &str) -> Result<Vec<u8>> {
+        self.initramfs_of(init, &ROOT_MODULES, &[])
+    }
+
+    /// The same with other modules, and more programs by their names in the archive.
+    pub fn initramfs_of(
+        &self,
+        init: &str,
+        modules: &[&str],
+        programs: &[(&str, &Path)],
+    ) -> Result<Vec<u8>> {
         let mut archive = Vec::new();
-        append(
-            &mut archive,
-            "busybox",
-            &fs::read(paths::program("busybox").context("no busybox")?)?,
-        );
+        // Another processor's comes with its kernel.
+        let foreign = Some(self.folder.join("bin/busybox")).filter(|path| path.exists());
+        let busybox = foreign.or_else(|| paths::program("busybox")).context("no busybox")?;
+        for (name, path) in [("busybox", &*busybox)].iter().chain(programs) {
+            append(&mut archive, name, &fs::read(path)?);
+        }
         append(&mut archive, "init", init.as_bytes());
         let plan = command("modprobe")
             .args(["--show-depends", "--all", "--set-version", &self.release, "--dirname"])
             .arg(&self.folder)
-            .args(ROOT_MODULES)
+            .args(modules)
             .read()?;
         let mut seen = Vec::new();
         for module in plan.lines().filter_map(|line| line.strip_prefix("insmod ")).map(str::trim) {
@@ -95,11 +112,30 @@ impl Kernel {
     }
 }
 
-fn unpack(series: Series, folder: &Path) -> Result<()> {
-    install::refresh_package_lists();
+fn unpack(series: Series, arch: Arch, folder: &Path) -> Result<()> {
+    // Another processor's package lists are kept apart, so that this machine's stay as they are.
+    let lists = tempfile::tempdir()?;
+    let apart = [
+        format!("APT::Architecture={}", arch.name()),
+        format!("APT::Architectures={}", arch.name()),
+        format!("Dir::State::Lists={}", lists.path().display()),
+        format!("Dir::Cache={}", lists.path().display()),
+        "Dir::State::Status=/dev/null".into(),
+    ];
+    let apt = |program: &str| {
+        let options = apart.iter().filter(|_| arch != Arch::HOST).flat_map(|it| ["-o", it]);
+        let mut apt = command(program);
+        apt.current_dir(folder).args(options);
+        apt
+    };
+    if arch == Arch::HOST {
+        install::refresh_package_lists();
+    } else {
+        apt("apt-get").args(["update", "-qq"]).read()?;
+    }
     let wanted = format!("linux-image-{}.", series.name());
-    let package = command("apt-cache")
-        .args(["depends", series.metapackage()])
+    let package = apt("apt-cache")
+        .args(["depends", &series.metapackage(arch)])
         .read()
         .ok()
         .and_then(|list| {
@@ -109,10 +145,12 @@ fn unpack(series: Series, folder: &Path) -> Result<()> {
             format!("apt has no Linux {}: the guests are Debian 12's kernels", series.name())
         })?;
     eprintln!("Downloading {package}");
-    command("apt-get").current_dir(folder).args(["download", "-qq", &package]).read()?;
-    let archive = fs::read_dir(folder)?.next().context("apt-get downloaded nothing")??.path();
-    command("dpkg-deb").arg("--extract").arg(&archive).arg(folder).run()?;
-    fs::remove_file(archive)?;
+    let busybox = (arch != Arch::HOST).then_some("busybox-static");
+    apt("apt-get").args(["download", "-qq", &package]).args(busybox).read()?;
+    for archive in fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()? {
+        command("dpkg-deb").arg("--extract").arg(archive.path()).arg(folder).run()?;
+        fs::remove_file(archive.path())?;
+    }
 
     // Decompressing a module under emulation would cost seconds of every boot. Those for
     // hardware that no guest has are removed instead.

@@ -1,0 +1,82 @@
+//! Runs svctrace against real Kubernetes: its control plane, kube-proxy, CoreDNS and kubelets.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use crate::arch::Arch;
+use crate::command::{Run, as_root, command};
+use crate::dist::archive::{self, Content};
+use crate::dist::{self, Profile};
+use crate::guest::{self, Guest, Scratch, Series};
+use crate::{install, lab, paths};
+
+const VERSION: &str = "1.34.3";
+const TOOLS: &[install::Need] =
+    &[("containerd", "containerd"), ("runc", "runc"), ("openssl", "openssl")];
+const PROGRAM: &str = "svctrace-kubernetes";
+
+/// With `local`, the checks that need a kubelet or IPVS are skipped.
+pub fn check(local: bool, args: &[String]) -> Result<()> {
+    [lab::TOOLS, guest::TOOLS, TOOLS].into_iter().try_for_each(install::packages)?;
+    let (tools, scratch) = (tools()?, Scratch::new()?);
+    let built = &scratch.0;
+    command("cargo").args(["build", "--package", "svctrace-lab"]).run()?;
+    fs::copy(paths::target().join("debug").join(PROGRAM), built.join(PROGRAM))?;
+
+    // The checks use what a user would download.
+    let dist = dist::build(Profile::Dev, Arch::HOST, built)?;
+    command("sha256sum").arg("--check").arg(dist.checksums).current_dir(built).read()?;
+    command("tar")
+        .args(["--strip-components=1", "-xf"])
+        .arg(dist.tarball)
+        .current_dir(built)
+        .run()?;
+    fs::rename(dist.image, built.join("svctrace.oci.tar"))?;
+    fs::write(built.join("busybox.oci.tar"), busybox_image()?)?;
+
+    let paths = [built.join(PROGRAM), "--tools".into(), tools];
+    let argv = [&paths.map(|path| path.display().to_string()), args].concat();
+    if local {
+        return as_root(&argv[0]).args(&argv[1..]).run();
+    }
+    let time_limit = Duration::from_secs(30 * 60);
+    let guest = Guest { megabytes: 4096, time_limit, ..Guest::new(Series::ALL[1]) };
+    let status = guest.run(&argv, |line| println!("{line}"))?;
+    ensure!(status == 0, "the Kubernetes checks exited with status {status}");
+    Ok(())
+}
+
+/// Stands in for the pause image, and for applications.
+fn busybox_image() -> Result<Vec<u8>> {
+    let files = vec![("bin/busybox".into(), Content::Program(fs::read("/bin/busybox")?))];
+    let config = json!({"Entrypoint": ["/bin/busybox"], "Cmd": ["sleep", "86400"]});
+    archive::image("localhost/busybox:lab", Arch::HOST, &files, config)
+}
+
+/// The folder that holds Kubernetes' programs. Debian packages too few of them.
+fn tools() -> Result<PathBuf> {
+    let prefix = paths::cache().join(format!("kubernetes-{VERSION}"));
+    let programs = ["bin/kubelet", "bin/kubectl", "bin/etcd", "bin/coredns", "lib/cni/bridge"];
+    if !programs.iter().all(|program| prefix.join(program).exists()) {
+        ensure!(
+            paths::program("micromamba").is_some(),
+            "Debian lacks Kubernetes' servers, so they come from conda-forge. Put micromamba on the \
+             PATH and run again, or put these in {}: {}",
+            prefix.display(),
+            "bin/{etcd,coredns,kubectl,kubelet,kube-proxy,kube-apiserver,kube-controller-manager} \
+             and the CNI plugins in lib/cni"
+        );
+        eprintln!("Installing Kubernetes {VERSION}");
+        command("micromamba")
+            .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
+            .arg(&prefix)
+            .args(["server", "client"].map(|part| format!("kubernetes-{part}={VERSION}")))
+            .args(["etcd", "coredns", "cni-plugins"])
+            .read()?;
+    }
+    Ok(prefix)
+}
