@@ -1,5 +1,8 @@
 //! A copy of a `struct sk_buff`: one read of the whole is cheaper than one for each field.
 
+use aya_ebpf::bindings::__sk_buff;
+use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
+
 use crate::abi::{ABSENT, SKB_COPY};
 use crate::kernel::{Net, Plain, module_offset, offset, read, read_into};
 
@@ -18,6 +21,32 @@ impl Buffer {
     pub fn load(&mut self, address: u64) {
         read_into(&mut self.words, address, 0);
         self.address = address;
+    }
+
+    /// Loads only the few fields that say what the packet is and where its headers are.
+    #[inline(always)]
+    pub fn load_positions(&mut self, address: u64) {
+        let start = offset!(skb_positions);
+        // SAFETY: user space checks that the span lies within the copy, and so does the verifier.
+        unsafe {
+            let into = self.words.as_mut_ptr().byte_add(start as usize).cast();
+            bpf_probe_read_kernel(
+                into,
+                offset!(skb_positions_length),
+                (address + u64::from(start)) as _,
+            );
+        }
+        self.address = address;
+    }
+
+    /// A tc program's context is the `sk_buff`. Returns its address as a plain number.
+    #[inline(always)]
+    pub fn set_address(&mut self, context: *const __sk_buff) -> u64 {
+        // SAFETY: both point into `self`. The verifier forgets a pointer that passes through a map.
+        unsafe {
+            (&raw mut self.address).write_volatile(context as u64);
+            (&raw const self.address).read_volatile()
+        }
     }
 
     #[inline(always)]

@@ -12,7 +12,7 @@ use crate::follow::{self, Interest};
 use crate::headers::{Class, Headers, Linear};
 use crate::kernel::{offset, read_into, setting};
 use crate::select::{self, Match};
-use crate::{conntrack, loss, netfilter, sample, steering};
+use crate::{conntrack, loss, netfilter, ring, sample, steering};
 
 /// The tracing machinery's own frames come first, and their number varies.
 const SEARCHED_FRAMES: usize = 8;
@@ -31,6 +31,7 @@ fn svctrace_drop(context: RawTracePointContext) -> i32 {
 #[inline(always)]
 fn on_drop(context: &RawTracePointContext) -> Option<()> {
     let skb: u64 = context.arg(0);
+    follow::cancel_handover(skb);
     let table_full = conntrack::take_table_full();
     let position = netfilter::take_position(skb);
     let scratch = Scratch::of(Owner::Drop)?;
@@ -41,6 +42,10 @@ fn on_drop(context: &RawTracePointContext) -> Option<()> {
         return None;
     }
     if !scratch.headers.parse(Linear(ip_header)) || !is_wanted(&scratch.headers, skb) {
+        return None;
+    }
+    if ring::is_nearly_full() && !follow::is_noted(skb) && !loss::is_troubled(&scratch.headers) {
+        loss::shed(&scratch.headers);
         return None;
     }
     scratch.begin(kind::DROP);
@@ -60,8 +65,8 @@ fn on_drop(context: &RawTracePointContext) -> Option<()> {
         position.describe_drop(&mut scratch.detail.rule, net);
     }
     note_frames(context, &mut scratch.detail.frames);
-    if !scratch.send(true) {
-        loss::count_packet(&scratch.headers);
+    if scratch.send_packet(true) {
+        loss::note_trouble(&scratch.headers);
     }
     None
 }

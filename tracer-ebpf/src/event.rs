@@ -1,26 +1,23 @@
 //! Builds events and hands them to user space.
 
-use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_skb_load_bytes};
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{PerCpuArray, RingBuf};
+use aya_ebpf::maps::PerCpuArray;
 
-use crate::abi::{ABSENT, Detail, MAX_CAPTURE, RawEvent, flag};
-use crate::buffer::Buffer;
+use crate::abi::{ABSENT, ANY_PORT, Detail, MAX_CAPTURE, RawEvent, flag, gap};
+use crate::buffer::{Buffer, conntrack_entry};
 use crate::headers::{Headers, Whole};
 use crate::kernel::{
-    Net, between_one_and, jiffies, module_offset, nanos, offset, opaque, read, read_into, setting,
-    value,
+    Net, between_one_and, jiffies, module_offset, nanos, offset, opaque, read, read_into, scatter,
+    setting, value,
 };
-use crate::loss;
+use crate::{follow, loss, ring};
 
 /// What kprobes capture. They do not parse the packet, and this covers a DNS question in a tunnel.
 const UNPARSED_LENGTH: u32 = 1500;
 const UNTRACKED: u64 = 7;
 const CONFIRMED: u32 = 1 << 3;
 
-#[map]
-static EVENTS: RingBuf = RingBuf::with_byte_size(1 << 24, 0);
 #[map]
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(5, 0);
 
@@ -44,12 +41,6 @@ pub struct Scratch {
     pub event: RawEvent,
     bytes: [u8; MAX_CAPTURE as usize],
     captured: u32,
-}
-
-/// Past this, new flows are shed, so that the rest of the ring is left to open flows and drops.
-#[inline(always)]
-pub fn is_ring_crowded() -> bool {
-    EVENTS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(setting!(ring_size) / 4 * 3)
 }
 
 impl Scratch {
@@ -97,7 +88,7 @@ impl Scratch {
         read_into(&mut event.device_index, device, offset!(dev_index));
         read_into(&mut event.device_name, device, offset!(dev_name));
         // Only half of a product leaves the kernel, so that a recording holds no kernel address.
-        event.buffer = (buffer.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
+        event.buffer = (scatter(buffer.address) >> 32) as u32;
         event.mark = buffer.field(offset!(skb_mark));
         event.summed = buffer.bits(offset!(skb_summed_bit), 3);
         let shared = buffer.head() + u64::from(buffer.field::<u32>(offset!(skb_end)));
@@ -166,35 +157,55 @@ impl Scratch {
 
     /// Returns whether the ring had room.
     #[inline(always)]
-    pub fn send(&self, with_detail: bool) -> bool {
+    fn send(&self, with_detail: bool) -> bool {
         let (start, header): (*const u8, _) = if with_detail {
             ((&raw const self.detail).cast(), size_of::<Detail>() + size_of::<RawEvent>())
         } else {
             ((&raw const self.event).cast(), size_of::<RawEvent>())
         };
         let length = header + opaque(self.captured.into()).min(MAX_CAPTURE.into()) as usize;
-        // User space looks at the ring many times a second, which is far cheaper than waking it.
-        let is_filling =
-            EVENTS.query(BPF_RB_AVAIL_DATA.into()) > u64::from(setting!(ring_size) / 4);
-        let wakeup = if is_filling { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
         // SAFETY: the detail, the event and the bytes lie end to end in `self`.
-        let record = unsafe { core::slice::from_raw_parts(start, length) };
-        EVENTS.output::<[u8]>(record, wakeup.into()).is_ok()
+        ring::send(unsafe { core::slice::from_raw_parts(start, length) })
     }
 
-    /// Sends an event that only adds to a flow's story, unless room is short.
+    /// Sends an event whose headers have been parsed. Returns whether the ring had room.
+    #[inline(always)]
+    pub fn send_packet(&self, with_detail: bool) -> bool {
+        let is_sent = self.send(with_detail);
+        if !is_sent {
+            // After SNAT the packet no longer shows the port that its flow is known by.
+            if setting!(can_read) != 0 && self.event.flags & flag::ENTRY != 0 {
+                let original =
+                    conntrack_entry(self.buffer.address) + u64::from(module_offset!(conn_original));
+                loss::stamp(
+                    gap::LOST,
+                    u16::from_be(read(original, module_offset!(tuple_src_port))),
+                );
+            }
+            loss::lose(&self.headers);
+        }
+        is_sent
+    }
+
+    /// Sends an event that only adds to a flow's story.
     #[inline(always)]
     pub fn send_remark(&self, with_detail: bool) {
-        if is_ring_crowded() || !self.send(with_detail) {
-            loss::count();
-        }
+        self.send_unless(ring::is_crowded(), with_detail);
     }
 
     /// Sends an event that may explain a failure.
     #[inline(always)]
     pub fn send_evidence(&self, with_detail: bool) {
-        if !self.send(with_detail) {
-            loss::count();
+        self.send_unless(ring::is_nearly_full(), with_detail);
+    }
+
+    #[inline(always)]
+    fn send_unless(&self, is_room_short: bool, with_detail: bool) {
+        if is_room_short && !follow::is_noted(self.buffer.address) {
+            loss::count(gap::SHED);
+        } else if !self.send(with_detail) {
+            loss::stamp(gap::LOST, ANY_PORT);
+            loss::count(gap::LOST);
         }
     }
 }

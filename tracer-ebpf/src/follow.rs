@@ -8,8 +8,8 @@ use aya_ebpf::maps::Array;
 
 use crate::kernel::{jiffies, setting, slot, value};
 
-const PACKET_BITS: u32 = 16;
-const BUFFER_BITS: u32 = 12;
+const PACKET_BITS: u32 = 14;
+const BUFFER_BITS: u32 = 14;
 /// Bounds what a stream of identical packets can have recorded in the wake of one.
 const MOST_HOPS: u8 = 64;
 
@@ -24,6 +24,8 @@ pub enum Interest {
     Exchange = 2,
     /// It starts a flow.
     Opening = 3,
+    /// It is not, for want of room, and its later hops must not be either.
+    Shed = 4,
 }
 
 #[repr(C)]
@@ -37,7 +39,7 @@ pub struct Followed {
 #[map]
 static PACKETS: Array<Followed> = Array::with_max_entries(1 << PACKET_BITS, 0);
 #[map]
-static BUFFERS: Array<u64> = Array::with_max_entries(1 << BUFFER_BITS, 0);
+static BUFFERS: Array<Note> = Array::with_max_entries(1 << BUFFER_BITS, 0);
 
 #[inline(always)]
 pub fn start(fingerprint: u64, interest: Interest) {
@@ -63,19 +65,75 @@ pub fn earlier(fingerprint: u64) -> Interest {
     followed.interest
 }
 
+/// A buffer's address, with what was decided about it in the low bits.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(transparent)]
+pub struct Note(u64);
+
+impl Note {
+    pub const NONE: Self = Self(0);
+    const RECORDED: u64 = 1;
+    /// It is between a device and that device's twin.
+    const HANDED_OVER: u64 = 2;
+
+    #[inline(always)]
+    pub fn new(skb: u64, is_recorded: bool) -> Self {
+        Self(skb + u64::from(is_recorded))
+    }
+
+    #[inline(always)]
+    pub fn is_about(self, skb: u64) -> bool {
+        self.0 & !3 == skb
+    }
+
+    /// Whether the buffer is recorded, if this is about it. Forgets, as addresses are reused.
+    #[inline(always)]
+    pub fn take(&mut self, skb: u64) -> Option<bool> {
+        let note = core::mem::replace(self, Self::NONE);
+        note.is_about(skb).then_some(note.0 & Self::RECORDED != 0)
+    }
+
+    #[inline(always)]
+    pub fn take_recorded(&mut self) -> Option<u64> {
+        let Self(word) = core::mem::replace(self, Self::NONE);
+        (word & Self::RECORDED != 0).then_some(word & !3)
+    }
+
+    #[inline(always)]
+    fn of(skb: u64) -> Option<&'static mut Self> {
+        value(BUFFERS.get_ptr_mut(slot(skb, BUFFER_BITS)))
+    }
+}
+
 /// Lets a kprobe tell, without reading the packet, whether its last hop was recorded.
 #[inline(always)]
-pub fn note_buffer(skb: u64, recorded: bool) {
-    if let Some(noted) = value(BUFFERS.get_ptr_mut(slot(skb, BUFFER_BITS))) {
-        if recorded {
-            *noted = skb;
-        } else if *noted == skb {
-            *noted = 0;
-        }
+pub fn note_buffer(skb: u64, is_recorded: bool) {
+    if let Some(note) = Note::of(skb).filter(|note| is_recorded || note.is_about(skb)) {
+        *note = if is_recorded { Note::new(skb, true) } else { Note::NONE };
     }
 }
 
 #[inline(always)]
 pub fn is_noted(skb: u64) -> bool {
-    BUFFERS.get(slot(skb, BUFFER_BITS)) == Some(&skb)
+    Note::of(skb).is_some_and(|note| note.0 & !Note::HANDED_OVER == skb | Note::RECORDED)
+}
+
+/// Tells the receiving twin what the sending one decided.
+#[inline(always)]
+pub fn hand_over(skb: u64, is_recorded: bool) {
+    if let Some(note) = Note::of(skb) {
+        note.0 = Note::new(skb, is_recorded).0 | Note::HANDED_OVER;
+    }
+}
+
+#[inline(always)]
+pub fn take_handover(skb: u64) -> Option<bool> {
+    let note = Note::of(skb).filter(|note| note.0 & !Note::RECORDED == skb | Note::HANDED_OVER)?;
+    note.0 &= !Note::HANDED_OVER;
+    Some(note.0 & Note::RECORDED != 0)
+}
+
+#[inline(always)]
+pub fn cancel_handover(skb: u64) {
+    take_handover(skb);
 }

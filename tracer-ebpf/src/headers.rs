@@ -1,12 +1,11 @@
 //! Just enough of a packet's headers to decide whether to record it.
 
-use core::mem::MaybeUninit;
-
 use aya_ebpf::bindings::__sk_buff;
-use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_skb_load_bytes};
+use aya_ebpf::helpers::generated::bpf_skb_load_bytes;
 
 use crate::abi::{MAX_CAPTURE, protocol_bit};
-use crate::kernel::{between_one_and, setting};
+use crate::buffer::{IPV4, IPV6, VLAN};
+use crate::kernel::{between_one_and, read_into, scatter, setting};
 
 pub const DNS_PORT: u16 = 53;
 pub const FIN: u8 = 0x01;
@@ -17,7 +16,7 @@ pub const ACK: u8 = 0x10;
 /// A packet's bytes, counted from its outermost IP header.
 pub trait Source: Copy {
     /// Past the packet's end, the words hold anything.
-    fn words<const N: usize>(self, offset: u32) -> [u32; N];
+    fn load<const N: usize>(self, offset: u32, into: &mut [u32; N]);
 }
 
 /// The address of a packet's linear part.
@@ -26,14 +25,8 @@ pub struct Linear(pub u64);
 
 impl Source for Linear {
     #[inline(always)]
-    fn words<const N: usize>(self, offset: u32) -> [u32; N] {
-        let mut words = MaybeUninit::<[u32; N]>::uninit();
-        let from = self.0 + u64::from(offset);
-        // SAFETY: the helper survives any source address and writes every byte.
-        unsafe {
-            bpf_probe_read_kernel(words.as_mut_ptr().cast(), 4 * N as u32, from as _);
-            words.assume_init()
-        }
+    fn load<const N: usize>(self, offset: u32, into: &mut [u32; N]) {
+        read_into(into, self.0, offset);
     }
 }
 
@@ -46,15 +39,33 @@ pub struct Whole {
     pub length: u32,
 }
 
+impl Whole {
+    /// `None` unless it is an IP packet.
+    #[inline(always)]
+    pub fn of(context: *const __sk_buff) -> Option<Self> {
+        // SAFETY: tc always passes a valid context.
+        let fields = unsafe { &*context };
+        let (protocol, start) = (fields.protocol as u16, fields.data as usize);
+        let has_ethernet = start + 14 <= fields.data_end as usize
+            // SAFETY: the line above keeps this inside the packet.
+            && unsafe { ((start + 12) as *const u16).read() } == protocol;
+        let ip_offset = match protocol {
+            IPV4 | IPV6 if has_ethernet => 14,
+            IPV4 | IPV6 => 0,
+            VLAN if has_ethernet => 18,
+            _ => return None,
+        };
+        Some(Self { context, ip_offset, length: fields.len.wrapping_sub(ip_offset) })
+    }
+}
+
 impl Source for Whole {
     #[inline(always)]
-    fn words<const N: usize>(self, offset: u32) -> [u32; N] {
-        let mut words = [0u32; N];
-        let wanted = between_one_and(4 * N as u32, self.length.saturating_sub(offset));
-        let (from, into) = (self.ip_offset + offset, words.as_mut_ptr().cast());
-        // SAFETY: `wanted` is at most the size of `words`. Past the end, the helper writes zeros.
+    fn load<const N: usize>(self, offset: u32, into: &mut [u32; N]) {
+        let wanted = between_one_and(4 * N as u32, self.length.wrapping_sub(offset));
+        let (from, into) = (self.ip_offset + offset, into.as_mut_ptr().cast());
+        // SAFETY: `wanted` is at most the size of the target. Past the end, the helper writes zeros.
         unsafe { bpf_skb_load_bytes(self.context.cast(), from, into, wanted) };
-        words
     }
 }
 
@@ -69,9 +80,11 @@ pub enum Class {
     Continuation,
 }
 
-/// Of the inner packet, if there is a tunnel around it.
+/// Of the inner packet, if there is a tunnel around it. It begins as an IPv6 packet does.
 #[derive(Clone, Copy)]
+#[repr(C, align(8))]
 pub struct Headers {
+    first_words: [u32; 2],
     /// In network order. IPv4 uses the first word.
     pub src: [u32; 4],
     pub dst: [u32; 4],
@@ -87,6 +100,8 @@ pub struct Headers {
     pub protocol: u8,
     pub ipv6: bool,
     pub class: Class,
+    /// Source and destination. Both are a ping's identifier.
+    ports: (u16, u16),
 }
 
 impl Headers {
@@ -108,33 +123,32 @@ impl Headers {
 
     #[inline(always)]
     fn parse_ip(&mut self, source: impl Source, at: u32) -> bool {
-        let words: [u32; 14] = source.words(at);
-        let first = u32::from_be(words[0]);
+        // SAFETY: `self` begins with this many words.
+        source.load(at, unsafe { &mut *(&raw mut *self).cast::<[u32; 14]>() });
+        let (first, second) =
+            (u32::from_be(self.first_words[0]), u32::from_be(self.first_words[1]));
         self.class = Class::Udp;
-        self.ipv6 = first >> 28 == 6;
-        if self.ipv6 {
-            self.src = [words[2], words[3], words[4], words[5]];
-            self.dst = [words[6], words[7], words[8], words[9]];
-            self.transport = [words[10], words[11], words[12], words[13]];
+        if first >> 28 == 6 {
+            self.ipv6 = true;
             self.id = first & 0xf_ffff;
-            self.protocol = (words[1] >> 16) as u8;
+            self.protocol = (second >> 8) as u8;
             self.start = at + 40;
-            self.end = self.start + (u32::from_be(words[1]) >> 16);
+            self.end = self.start + (second >> 16);
             self.skip_extension_headers(source);
             return self.dst[0] as u8 != 0xff;
         }
-        let second = u32::from_be(words[1]);
-        self.src = [words[3], 0, 0, 0];
-        self.dst = [words[4], 0, 0, 0];
+        let ([third, src, dst, ports], after) = (self.src, self.dst);
+        self.transport = [ports, after[0], after[1], after[2]];
+        self.src = [src, 0, 0, 0];
+        self.dst = [dst, 0, 0, 0];
+        self.ipv6 = false;
         self.id = second >> 16;
-        self.protocol = (words[2] >> 8) as u8;
+        self.protocol = (third >> 8) as u8;
         self.start = at + (first >> 22 & 0x3c);
         self.end = at + (first & 0xffff);
-        self.transport = if first >> 24 == 0x45 {
-            [words[5], words[6], words[7], words[8]]
-        } else {
-            source.words(self.start)
-        };
+        if first >> 24 != 0x45 {
+            source.load(self.start, &mut self.transport);
+        }
         if second & 0x3fff != 0 {
             self.note_fragment(self.id, second & 0x1fff);
         }
@@ -154,7 +168,7 @@ impl Headers {
                 _ => return,
             }
             self.protocol = header as u8;
-            self.transport = source.words(self.start);
+            source.load(self.start, &mut self.transport);
         }
     }
 
@@ -169,7 +183,7 @@ impl Headers {
     /// Where a tunnel's inner IP header starts, or 0. Tunnels run on any port, so they are known
     /// by their headers.
     #[inline(always)]
-    fn inner_offset(&self, source: impl Source) -> u32 {
+    fn inner_offset(&mut self, source: impl Source) -> u32 {
         match self.protocol {
             4 | 41 => return self.start,
             17 if self.transport[3] >> 24 == 0 => {}
@@ -184,7 +198,8 @@ impl Headers {
             return 0;
         };
         let frame = self.start + 16 + options;
-        match u32::from_be(source.words::<1>(frame + 12)[0]) >> 16 {
+        source.load(frame + 12, &mut self.first_words);
+        match u32::from_be(self.first_words[0]) >> 16 {
             0x0800 | 0x86dd | 0x0806 => frame + 14,
             _ => 0,
         }
@@ -195,26 +210,30 @@ impl Headers {
         if self.class == Class::Continuation {
             return true;
         }
-        self.class = match (self.protocol, self.transport[0] as u8) {
-            (6, _) => Class::Tcp,
-            (17, _) => Class::Udp,
-            (1, 8) | (58, 128) => Class::EchoRequest,
-            (1, 0) | (58, 129) => Class::EchoReply,
-            (1, 3 | 5 | 11 | 12) | (58, 1..=4) => Class::IcmpError,
-            _ => return false,
+        let both = u32::from_be(self.transport[0]);
+        self.ports = ((both >> 16) as u16, both as u16);
+        self.class = match self.protocol {
+            6 => Class::Tcp,
+            17 => Class::Udp,
+            protocol => {
+                let identifier = u16::from_be(self.transport[1] as u16);
+                self.ports = (identifier, identifier);
+                match (protocol, both >> 24) {
+                    (1, 8) | (58, 128) => Class::EchoRequest,
+                    (1, 0) | (58, 129) => Class::EchoReply,
+                    (1, 3 | 5 | 11 | 12) | (58, 1..=4) => Class::IcmpError,
+                    _ => return false,
+                }
+            }
         };
-        self.class == Class::IcmpError || setting!(protocols) & protocol_bit(self.protocol) != 0
+        setting!(protocols) == u32::MAX
+            || self.class == Class::IcmpError
+            || setting!(protocols) & protocol_bit(self.protocol) != 0
     }
 
-    /// Source and destination. Both are a ping's identifier.
     #[inline(always)]
     pub fn ports(&self) -> (u16, u16) {
-        if self.protocol == 6 || self.protocol == 17 {
-            let both = u32::from_be(self.transport[0]);
-            return ((both >> 16) as u16, both as u16);
-        }
-        let identifier = u16::from_be(self.transport[1] as u16);
-        (identifier, identifier)
+        self.ports
     }
 
     #[inline(always)]
@@ -262,6 +281,6 @@ impl Headers {
 /// An address and port as one number.
 #[inline(always)]
 pub fn endpoint(address: &[u32; 4], port: u16) -> u64 {
-    let folded = address[0] ^ address[1].rotate_left(7) ^ address[2].rotate_left(19) ^ address[3];
-    u64::from(folded) << 16 | u64::from(port)
+    let half = |at: usize| u64::from(address[at]) | u64::from(address[at + 1]) << 32;
+    scatter(half(2)).wrapping_add(half(0)).wrapping_mul(0x1_0001).wrapping_add(port.into())
 }

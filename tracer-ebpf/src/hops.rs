@@ -1,31 +1,134 @@
 //! Packets coming in and going out on a device: tc where it is attached, tracepoints elsewhere.
+//!
+//! Reading a packet is what costs, so each crossing of a device or a veth pair is judged once. The
+//! probes after the one that judged it take its word.
 
 use aya_ebpf::bindings::{__sk_buff, TC_ACT_UNSPEC};
 use aya_ebpf::macros::{classifier, map, raw_tracepoint};
-use aya_ebpf::maps::HashMap;
+use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::{RawTracePointContext, TcContext};
 
-use crate::abi::{device_key, flag, kind};
+use crate::abi::{flag, kind};
 use crate::buffer::{IPV4, IPV6, VLAN};
-use crate::event::{Owner, Scratch, is_ring_crowded};
-use crate::follow::{self, Interest};
-use crate::headers::{Class, Headers, Linear, Source, Whole};
-use crate::kernel::{Net, offset, read, setting};
-use crate::select::{self, Match};
-use crate::{loss, sample, sockets, steering};
+use crate::decide::decide;
+use crate::devices::Device;
+use crate::event::{Owner, Scratch};
+use crate::follow::{self, Note};
+use crate::headers::{Linear, Whole};
+use crate::kernel::{Net, offset, read, setting, value};
+use crate::steering;
+
+/// The packets that this CPU is in the middle of.
+#[repr(C)]
+pub struct Underway {
+    /// From the receive tracepoint to tc, and on to the socket.
+    pub arriving: Note,
+    /// From tc to the transmit tracepoint.
+    leaving: Note,
+}
 
 #[map]
-static TC_DEVICES: HashMap<u64, u8> = HashMap::with_max_entries(1024, 0);
+static UNDERWAY: PerCpuArray<Underway> = PerCpuArray::with_max_entries(1, 0);
+
+#[inline(always)]
+pub fn underway() -> Option<&'static mut Underway> {
+    value(UNDERWAY.get_ptr_mut(0))
+}
+
+#[raw_tracepoint(tracepoint = "net_dev_start_xmit")]
+fn svctrace_send(context: RawTracePointContext) -> i32 {
+    on_send(context.arg(0), context.arg(1));
+    0
+}
+
+#[inline(always)]
+fn on_send(skb: u64, address: u64) -> Option<()> {
+    let device = Device::at(address);
+    if !device.is_traced() {
+        return None;
+    }
+    let judgement = if device.has_tc() {
+        underway()?.leaving.take(skb)
+    } else {
+        let scratch = Scratch::of(Owner::Transmit)?;
+        scratch.buffer.load_positions(skb);
+        let start = scratch.buffer.field::<u16>(offset!(skb_network_header));
+        let ip_header = scratch.buffer.head() + u64::from(start);
+        let is_ip = matches!(scratch.buffer.field(offset!(skb_protocol)), IPV4 | IPV6 | VLAN);
+        let judgement = (is_ip && scratch.headers.parse(Linear(ip_header)))
+            .then(|| decide(&scratch.headers, device.sending_viewpoint(address), skb));
+        if judgement == Some(true) {
+            record_linear(scratch, kind::TRANSMIT, address, ip_header);
+        }
+        judgement
+    };
+    match judgement {
+        Some(is_recorded) if device.has_twin() => follow::hand_over(skb, is_recorded),
+        None if device.has_tc() => follow::cancel_handover(skb),
+        _ => follow::note_buffer(skb, judgement == Some(true)),
+    }
+    None
+}
+
+#[raw_tracepoint(tracepoint = "netif_receive_skb")]
+fn svctrace_receive(context: RawTracePointContext) -> i32 {
+    on_receive(context.arg(0));
+    0
+}
+
+#[inline(always)]
+fn on_receive(skb: u64) -> Option<()> {
+    let (underway, handed) = (underway()?, follow::take_handover(skb));
+    underway.arriving = handed.map_or(Note::NONE, |is_recorded| Note::new(skb, is_recorded));
+    if handed == Some(false) {
+        return None;
+    }
+    let address = read(skb, offset!(skb_dev));
+    let device = Device::at(address);
+    if !device.is_traced() || device.has_tc() {
+        return None;
+    }
+    let scratch = Scratch::of(Owner::Receive)?;
+    scratch.buffer.load_positions(skb);
+    // The network header is not set yet, and a VLAN tag may still be in the way.
+    let protocol = scratch.buffer.field(offset!(skb_protocol));
+    let ip_header =
+        scratch.buffer.field::<u64>(offset!(skb_data)) + 4 * u64::from(protocol == VLAN);
+    let is_recorded = matches!(protocol, IPV4 | IPV6 | VLAN)
+        && scratch.headers.parse(Linear(ip_header))
+        && (underway.arriving.is_about(skb) || decide(&scratch.headers, address, skb));
+    follow::note_buffer(skb, is_recorded);
+    if is_recorded {
+        underway.arriving = Note::new(skb, true);
+        record_linear(scratch, kind::RECEIVE, address, ip_header);
+    }
+    None
+}
+
+#[inline(never)]
+fn record_linear(scratch: &mut Scratch, kind: u32, device: u64, ip_header: u64) {
+    // The device may have left the fence since it was examined.
+    let net = Net::of_device(device);
+    if net.is_traced() {
+        scratch.buffer.load(scratch.buffer.address);
+        scratch.begin(kind);
+        scratch.describe(net, device);
+        scratch.copy_linear(ip_header, scratch.headers.wanted_length());
+        scratch.send_packet(false);
+    }
+}
 
 #[classifier]
 fn svctrace_in(context: TcContext) -> i32 {
-    on_tc(context.skb.skb, Owner::Receive, kind::RECEIVE);
+    steering::enter_hook();
+    on_tc(context.skb.skb, true);
     TC_ACT_UNSPEC
 }
 
 #[classifier]
 fn svctrace_out(context: TcContext) -> i32 {
-    on_tc(context.skb.skb, Owner::Transmit, kind::TRANSMIT);
+    steering::enter_hook();
+    on_tc(context.skb.skb, false);
     TC_ACT_UNSPEC
 }
 
@@ -35,94 +138,37 @@ fn svctrace_peek(_: TcContext) -> i32 {
     read::<u8>(0, 0).into()
 }
 
-#[raw_tracepoint(tracepoint = "netif_receive_skb")]
-fn svctrace_receive(context: RawTracePointContext) -> i32 {
-    let skb: u64 = context.arg(0);
-    let device = read(skb, offset!(skb_dev));
-    if setting!(fenced) != 0 && !Net::of_device(device).is_traced() {
-        return 0;
-    }
-    // The network header is not set yet, and a VLAN tag may still be in the way.
-    let tag = match read(skb, offset!(skb_protocol)) {
-        IPV4 | IPV6 => 0,
-        VLAN => 4,
-        _ => return 0,
-    };
-    let ip_header = read::<u64>(skb, offset!(skb_data)) + tag;
-    let recorded = on_tracepoint(skb, device, ip_header, Owner::Receive, kind::RECEIVE);
-    sockets::note_arrival(if recorded { skb } else { 0 });
-    0
-}
-
-#[raw_tracepoint(tracepoint = "net_dev_start_xmit")]
-fn svctrace_send(context: RawTracePointContext) -> i32 {
-    let (skb, device): (u64, u64) = (context.arg(0), context.arg(1));
-    if setting!(fenced) != 0 && !Net::of_device(device).is_traced() {
-        return 0;
-    }
-    if !matches!(read(skb, offset!(skb_protocol)), IPV4 | IPV6) {
-        return 0;
-    }
-    let start = read::<u16>(skb, offset!(skb_network_header));
-    let ip_header = read::<u64>(skb, offset!(skb_head)) + u64::from(start);
-    on_tracepoint(skb, device, ip_header, Owner::Transmit, kind::TRANSMIT);
-    0
-}
-
-/// Returns whether the packet is one to record.
 #[inline(always)]
-fn on_tracepoint(skb: u64, device: u64, ip_header: u64, owner: Owner, kind: u32) -> bool {
-    let Some(scratch) = Scratch::of(owner) else { return false };
-    let recorded =
-        scratch.headers.parse(Linear(ip_header)) && decide(&scratch.headers, device, skb);
-    follow::note_buffer(skb, recorded);
-    if !recorded {
-        return false;
+fn on_tc(context: *const __sk_buff, is_ingress: bool) -> Option<()> {
+    let underway = underway()?;
+    let note = if is_ingress { &mut underway.arriving } else { &mut underway.leaving };
+    if is_ingress && *note == Note::new(context as u64, false) {
+        return None;
     }
-    let net = Net::of_device(device);
-    if TC_DEVICES.get_ptr(device_key(net.key(), read(device, offset!(dev_index)))).is_none() {
-        scratch.buffer.load(skb);
-        scratch.begin(kind);
-        scratch.describe(net, device);
-        scratch.copy_linear(ip_header, scratch.headers.wanted_length());
-        send(scratch);
+    if !is_ingress {
+        *note = Note::NONE;
     }
-    true
-}
-
-#[inline(always)]
-fn on_tc(context: *const __sk_buff, owner: Owner, kind: u32) -> Option<()> {
+    let scratch = Scratch::of(if is_ingress { Owner::Receive } else { Owner::Transmit })?;
+    let packet = Whole::of(context).filter(|&packet| scratch.headers.parse(packet))?;
     // SAFETY: tc always passes a valid context.
     let fields = unsafe { &*context };
-    steering::enter_hook();
-    let protocol = fields.protocol as u16;
-    if protocol != IPV4 && protocol != IPV6 {
-        return None;
-    }
-    let frame = Whole { context, ip_offset: 0, length: fields.len };
-    let ip_offset = if frame.words::<1>(12)[0] as u16 == protocol { 14 } else { 0 };
-    let packet = Whole { context, ip_offset, length: fields.len.saturating_sub(ip_offset) };
-    let scratch = Scratch::of(owner)?;
-    if !scratch.headers.parse(packet) {
-        return None;
-    }
-    let (mut skb, mut device) = (0, u64::from(fields.ifindex) << 8);
+    let (mut skb, mut device, mut viewpoint) = (0, 0, u64::from(fields.ifindex) << 8);
     if setting!(can_read) != 0 {
-        // SAFETY: both point into the scratch space. Going through it turns the context into a
-        // plain number for the verifier; it is the address of the `sk_buff`.
-        skb = unsafe {
-            (&raw mut scratch.buffer.address).write_volatile(context as u64);
-            (&raw const scratch.buffer.address).read_volatile()
-        };
+        skb = scratch.buffer.set_address(context);
         device = read(skb, offset!(skb_dev));
+        viewpoint = if is_ingress { device } else { Device::at(device).sending_viewpoint(device) };
     }
-    // The tracepoints see this device too, and keep their own view of it.
-    if !decide(&scratch.headers, device + 64, skb) {
+    let is_handed = is_ingress && setting!(can_read) != 0 && note.is_about(skb);
+    let is_recorded = is_handed || decide(&scratch.headers, viewpoint, skb);
+    if setting!(can_read) != 0 {
+        *note = Note::new(skb, is_recorded);
+        follow::note_buffer(skb, is_recorded);
+    }
+    if !is_recorded {
         return None;
     }
-    scratch.begin(kind);
+    scratch.begin(if is_ingress { kind::RECEIVE } else { kind::TRANSMIT });
     if setting!(can_read) != 0 {
-        follow::note_buffer(skb, true);
         scratch.buffer.load(skb);
         scratch.describe(Net::of_device(device), device);
     } else {
@@ -134,53 +180,6 @@ fn on_tc(context: *const __sk_buff, owner: Owner, kind: u32) -> Option<()> {
         scratch.event.vlan = fields.vlan_tci as u16;
     }
     scratch.copy_whole(packet, scratch.headers.wanted_length());
-    send(scratch);
+    scratch.send_packet(false);
     None
-}
-
-#[inline(always)]
-fn send(scratch: &Scratch) {
-    if !scratch.send(false) {
-        loss::count_packet(&scratch.headers);
-    }
-}
-
-/// Whether to record this packet at this hop.
-#[inline(never)]
-fn decide(headers: &Headers, viewpoint: u64, skb: u64) -> bool {
-    match headers.class {
-        Class::Continuation => return follow::earlier(headers.fragment.into()) != Interest::None,
-        Class::IcmpError => return true,
-        _ => {}
-    }
-    let fingerprint = headers.fingerprint();
-    let earlier = follow::earlier(fingerprint);
-    let interest = sample::at_hop(headers, viewpoint, earlier);
-    if interest == Interest::None {
-        return false;
-    }
-    let mut selection = Match::Yes;
-    if select::has_selector() && earlier == Interest::None {
-        selection = select::check(headers, skb);
-        if selection == Match::No || (selection == Match::NotYet && interest != Interest::Opening) {
-            return false;
-        }
-    }
-    let is_new_flow = interest == Interest::Opening && earlier == Interest::None;
-    if is_ring_crowded() && (is_new_flow || loss::touches(headers)) {
-        loss::count_packet(headers);
-        return false;
-    }
-    if selection == Match::Yes {
-        if select::has_selector() {
-            select::watch(headers);
-        }
-        if earlier == Interest::None {
-            follow::start(fingerprint, interest);
-        }
-        if headers.fragment != 0 {
-            follow::start(headers.fragment.into(), Interest::Packet);
-        }
-    }
-    true
 }

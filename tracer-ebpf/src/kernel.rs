@@ -108,10 +108,11 @@ pub fn opaque(mut value: u64) -> u64 {
     value
 }
 
-/// Clamps a length in a way that older verifiers follow: they learn nothing from `!= 0`.
+/// Bounds a length in a way that older verifiers follow: they learn nothing from `!= 0`.
+/// 0 becomes `most`.
 #[inline(always)]
 pub fn between_one_and(most: u32, length: u32) -> u32 {
-    let less_one = opaque(length.saturating_sub(1).into()).min(u64::from(most) - 1);
+    let less_one = opaque(length.wrapping_sub(1).into()).min(u64::from(most) - 1);
     (opaque(less_one) + 1) as u32
 }
 
@@ -186,7 +187,13 @@ impl Net {
 /// Spreads a value over the slots of a table with `1 << bits` of them.
 #[inline(always)]
 pub fn slot(value: u64, bits: u32) -> u32 {
-    (value.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - bits)) as u32
+    (scatter(value) >> (64 - bits)) as u32
+}
+
+/// A hash whose upper bits are the good ones.
+#[inline(always)]
+pub fn scatter(value: u64) -> u64 {
+    value.wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 /// A map's value. Other CPUs may write to it at the same time, which the callers tolerate.

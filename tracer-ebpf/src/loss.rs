@@ -1,45 +1,77 @@
-//! Counts the events that the ring had no room for, and notes whose they were.
+//! Counts the events that did not go into the ring, and notes whose they were.
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, PerCpuArray};
 
-use crate::abi::loss_stamp;
-use crate::headers::{DNS_PORT, Headers};
+use crate::abi::{ANY_PORT, gap, loss_stamp};
+use crate::headers::{Class, Headers};
 use crate::kernel::{nanos, opaque, value};
 
+/// The table of stamps after those that user space reads.
+const TROUBLED: u32 = 2;
+/// About sixteen seconds, which covers a client's first retries.
+const TROUBLED_STAMPS: u16 = 60;
+
 #[map]
-static LOST_EVENTS: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
-/// When each port last lost a packet. User space asks about a flow's client ports.
+static LOST_EVENTS: PerCpuArray<[u64; 2]> = PerCpuArray::with_max_entries(1, 0);
+/// When each port last had a gap of each kind. User space asks about a flow's client ports.
 #[map]
-static LOST_PORTS: Array<[u16; 1 << 16]> = Array::with_max_entries(1, 0);
+static LOST_PORTS: Array<[u16; 1 << 16]> = Array::with_max_entries(3, 0);
+
+/// The packet is left out with the rest of its flow.
+#[inline(always)]
+pub fn shed(headers: &Headers) {
+    note(gap::SHED, headers);
+}
+
+/// The packet's flow is being recorded, and now has a hole.
+#[inline(always)]
+pub fn lose(headers: &Headers) {
+    note(gap::LOST, headers);
+}
+
+#[inline(never)]
+fn note(gap: u32, headers: &Headers) {
+    let (src_port, dst_port) = match headers.class {
+        Class::IcmpError | Class::Continuation => (ANY_PORT, ANY_PORT),
+        _ => headers.ports(),
+    };
+    stamp(gap, src_port);
+    stamp(gap, dst_port);
+    count(gap);
+}
 
 #[inline(always)]
-pub fn count() {
-    if let Some(lost) = value(LOST_EVENTS.get_ptr_mut(0)) {
-        *lost += 1;
+pub fn count(gap: u32) {
+    if let Some(counts) = value(LOST_EVENTS.get_ptr_mut(0)) {
+        counts[opaque(gap.into()) as usize & 1] += 1;
     }
 }
 
 #[inline(never)]
-pub fn count_packet(headers: &Headers) {
-    if let Some(stamps) = value(LOST_PORTS.get_ptr_mut(0)) {
-        let (src_port, dst_port) = headers.ports();
-        let stamp = loss_stamp(nanos());
-        stamps[index(src_port)] = stamp;
-        stamps[index(dst_port)] = stamp;
+pub fn stamp(table: u32, port: u16) {
+    if let Some(stamps) = value(LOST_PORTS.get_ptr_mut(table)) {
+        stamps[index(port)] = loss_stamp(nanos());
     }
-    count();
 }
 
-/// Whether this packet's flow has just lost an event, and so is not worth more room.
-#[inline(never)]
-pub fn touches(headers: &Headers) -> bool {
-    let Some(stamps) = LOST_PORTS.get(0) else { return false };
-    let now = loss_stamp(nanos());
-    let is_fresh = |port: u16| port != DNS_PORT && now.wrapping_sub(stamps[index(port)]) < 2;
+/// A drop has been recorded, so whether a retry gets through must be too.
+#[inline(always)]
+pub fn note_trouble(headers: &Headers) {
+    stamp(TROUBLED, client_port(headers));
+}
+
+#[inline(always)]
+pub fn is_troubled(headers: &Headers) -> bool {
+    let stamp = LOST_PORTS.get(TROUBLED).map_or(0, |stamps| stamps[index(client_port(headers))]);
+    stamp != 0 && loss_stamp(nanos()).wrapping_sub(stamp) & 0x7fff < TROUBLED_STAMPS
+}
+
+/// A server's port is shared by all its flows, and is usually the lower one.
+#[inline(always)]
+fn client_port(headers: &Headers) -> u16 {
     let (src_port, dst_port) = headers.ports();
-    // A server's port is marked by any of its flows, and is usually the lower one.
-    is_fresh(src_port.max(dst_port))
+    src_port.max(dst_port)
 }
 
 /// Older verifiers forget that a byte-swapped port has only sixteen bits.

@@ -13,6 +13,8 @@
 mod abi;
 mod buffer;
 mod conntrack;
+mod decide;
+mod devices;
 mod drops;
 mod event;
 mod follow;
@@ -22,6 +24,7 @@ mod ipvs;
 mod kernel;
 mod loss;
 mod netfilter;
+mod ring;
 mod sample;
 mod select;
 mod sockets;

@@ -1,6 +1,6 @@
 //! Which rule acted on a packet, without any change to the ruleset.
 //!
-//! Every packet runs the first three kprobes, so they only note pointers. The rule is worked out
+//! Every packet runs the kprobes on chains, verdicts and tables, so they only note pointers. The rule is worked out
 //! from those when the packet is dropped, while the same RCU section still protects them.
 
 use aya_ebpf::macros::{kprobe, map};
@@ -24,11 +24,13 @@ const NF_ACCEPT: u32 = 1;
 pub struct Position {
     /// The packet and its `nf_hook_state`, as an `nft_pktinfo` begins.
     packet: [u64; 2],
+    expression: u64,
     /// The base chain, or the iptables-legacy table.
     entry: u64,
-    expression: u64,
     /// The last expression reported. One evaluator may call another, and both are probed.
     reported: u64,
+    /// Of the event being made. Kept here, it spares the verifier a pass for each value.
+    kind: u32,
     backend: u8,
     is_immediate: u8,
 }
@@ -68,71 +70,76 @@ fn note_expression(context: &ProbeContext, is_immediate: bool) -> u32 {
 
 #[kprobe]
 fn svctrace_legacy(context: ProbeContext) -> u32 {
+    note_table(argument(&context, 0), argument(&context, 1), argument(&context, 2))
+}
+
+/// Before Linux 5.16 the table was the last argument.
+#[kprobe]
+fn svctrace_legacy5(context: ProbeContext) -> u32 {
+    note_table(argument(&context, 2), argument(&context, 0), argument(&context, 1))
+}
+
+#[inline(always)]
+fn note_table(table: u64, skb: u64, state: u64) -> u32 {
     if let Some(position) = value(POSITION.get_ptr_mut(0)) {
-        position.packet = [argument(&context, 1), argument(&context, 2)];
-        position.entry = argument(&context, 0);
+        position.packet = [skb, state];
+        position.entry = table;
         position.expression = 0;
         position.backend = backend::LEGACY;
     }
     0
 }
 
+/// An expression that translates, rejects or exempts from tracking, or any iptables target.
 #[kprobe]
-fn svctrace_nat(context: ProbeContext) -> u32 {
-    on_rule(&context, kind::NAT_RULE)
-}
-
-#[kprobe]
-fn svctrace_reject(context: ProbeContext) -> u32 {
-    on_rule(&context, kind::REJECT_RULE)
-}
-
-#[kprobe]
-fn svctrace_notrack(context: ProbeContext) -> u32 {
-    on_rule(&context, kind::NOTRACK_RULE)
-}
-
-/// An iptables target under nf_tables.
-#[kprobe]
-fn svctrace_target(context: ProbeContext) -> u32 {
-    let operations = read(argument(&context, 0), 0);
-    let name: [u8; 4] =
-        read(read(operations, module_offset!(expr_ops_data)), module_offset!(target_name));
-    let kind = match &name {
-        b"DNAT" => kind::NAT_RULE,
-        b"REJE" => kind::REJECT_RULE,
-        b"NOTR" | [b'C', b'T', 0, _] => kind::NOTRACK_RULE,
-        _ => return 0,
-    };
-    on_rule(&context, kind)
+fn svctrace_rule(context: ProbeContext) -> u32 {
+    on_rule(&context);
+    0
 }
 
 #[inline(always)]
-fn on_rule(context: &ProbeContext, kind: u32) -> u32 {
+fn on_rule(context: &ProbeContext) -> Option<()> {
+    let (expression, position) = (argument(context, 0), value(POSITION.get_ptr_mut(0))?);
+    position.kind = kind_of(expression)?;
     let skb = read(argument(context, 2), 0);
     // Unlike the others, a NOTRACK rule meets every packet of a flow.
-    if kind == kind::NOTRACK_RULE && !follow::is_noted(skb) {
-        return 0;
-    }
-    let expression = argument(context, 0);
-    let Some(position) = value(POSITION.get_ptr_mut(0)) else { return 0 };
-    if position.packet[0] != skb || position.reported == expression {
-        return 0;
+    let is_unwanted = position.kind == kind::NOTRACK_RULE && !follow::is_noted(skb);
+    if is_unwanted || position.packet[0] != skb || position.reported == expression {
+        return None;
     }
     position.reported = expression;
-    let Some(scratch) = Scratch::about(Owner::Kprobe, kind, skb, 0) else { return 0 };
+    let scratch = Scratch::about(Owner::Kprobe, position.kind, skb, 0)?;
     scratch.clear_detail();
     position.describe(&mut scratch.detail.rule);
     scratch.detail.rule.handle = rule_handle(expression);
     if scratch.detail.rule.handle == 0 {
         debug!(context, "no rule header was found before an expression");
     }
-    if kind == kind::REJECT_RULE {
+    if position.kind == kind::REJECT_RULE {
         scratch.send_evidence(true);
     } else {
         scratch.send_remark(true);
     }
-    0
+    None
+}
+
+#[inline(always)]
+fn kind_of(expression: u64) -> Option<u32> {
+    let operations = read(expression, 0);
+    // Only iptables targets have data there.
+    let name: [u8; 4] = match read(operations, module_offset!(expr_ops_data)) {
+        0 => {
+            let expression_type = read(operations, module_offset!(expr_ops_type));
+            read(read(expression_type, module_offset!(expr_type_name)), 0)
+        }
+        target => read(target, module_offset!(target_name)),
+    };
+    match &name {
+        b"DNAT" | b"nat\0" => Some(kind::NAT_RULE),
+        b"REJE" | b"reje" => Some(kind::REJECT_RULE),
+        b"NOTR" | b"notr" | [b'C', b'T', 0, _] => Some(kind::NOTRACK_RULE),
+        _ => None,
+    }
 }
 
 /// The position, if it is this packet's. It is forgotten, since the address will be reused.

@@ -1,9 +1,9 @@
 //! Which packets of a flow are worth recording: its opening, its end and its troubles.
 //!
-//! Each device keeps its own view of a conversation, so a packet's next hop is never mistaken for
-//! a retransmission. User space relies on one rule: when a packet is recorded as an exchange, the
-//! acknowledgement or datagram that answers it is recorded too. Losing a slot to another
-//! conversation only makes this one look new, and so records more.
+//! Each device or veth pair keeps its own view of a conversation, so a packet's next hop is never
+//! mistaken for a retransmission. User space relies on one rule: when a packet is recorded as an
+//! exchange, the acknowledgement or datagram that answers it is recorded too. Losing a slot to
+//! another conversation only makes this one look new, and so records more.
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
@@ -12,13 +12,12 @@ use crate::follow::Interest;
 use crate::headers::{ACK, Class, DNS_PORT, FIN, Headers, RST, SYN, endpoint};
 use crate::kernel::{jiffies, setting, slot, value};
 
-const CONVERSATION_BITS: u32 = 18;
+const CONVERSATION_BITS: u32 = 17;
 /// Retransmissions or drops recorded for one direction in a second.
 const TROUBLES_PER_SECOND: u8 = 8;
 const OPENING_DATAGRAMS: u8 = 3;
 
-#[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[repr(C, align(8))]
 struct Direction {
     /// When TCP data last passed, or when a datagram was last sampled.
     last: u32,
@@ -36,6 +35,8 @@ struct Direction {
 pub struct Conversation {
     tag: u32,
     troubles_since: u32,
+    /// When its opening was shed; 0 if it was not.
+    shed_at: u32,
     directions: [Direction; 2],
 }
 
@@ -54,7 +55,7 @@ fn conversation(headers: &Headers, viewpoint: u64) -> Option<(&'static mut Conve
     let conversation = value(CONVERSATIONS.get_ptr_mut(slot(key, CONVERSATION_BITS)))?;
     let tag = (key ^ key >> 32) as u32;
     if conversation.tag != tag {
-        *conversation = Conversation { tag, troubles_since: 0, directions: Default::default() };
+        conversation.reset(tag);
     }
     Some((conversation, src < dst))
 }
@@ -109,7 +110,7 @@ fn datagram(
         ours.last = now;
     }
     let interest = if earlier == Interest::None { own } else { earlier };
-    if interest as u8 >= Interest::Exchange as u8 {
+    if matches!(interest, Interest::Exchange | Interest::Opening) {
         theirs.answers_due = theirs.answers_due.saturating_add(1);
     }
     interest
@@ -173,6 +174,31 @@ fn segment(
 }
 
 impl Conversation {
+    #[inline(always)]
+    pub fn of(headers: &Headers, viewpoint: u64) -> Option<&'static mut Self> {
+        conversation(headers, viewpoint).map(|(conversation, _)| conversation)
+    }
+
+    #[inline(always)]
+    fn reset(&mut self, tag: u32) {
+        let words = (&raw mut *self).cast::<u64>();
+        for at in 0..size_of::<Self>() / 8 {
+            // SAFETY: inside `self`, which is all integers. Volatile, or it becomes a slow memset.
+            unsafe { words.add(at).write_volatile(0) };
+        }
+        self.tag = tag;
+    }
+
+    /// A flow that outlasts this is then like one that began before the trace.
+    #[inline(always)]
+    pub fn is_shed(&self) -> bool {
+        self.shed_at != 0 && !is_a_second_old(self.shed_at, jiffies())
+    }
+
+    #[inline(always)]
+    pub fn set_shed(&mut self, is_shed: bool) {
+        self.shed_at = if is_shed { jiffies().max(1) } else { 0 };
+    }
     #[inline(always)]
     fn age_troubles(&mut self, now: u32) {
         if is_a_second_old(self.troubles_since, now) {

@@ -1,25 +1,13 @@
 //! Packets reaching a socket.
 
-use aya_ebpf::macros::{kprobe, map, raw_tracepoint};
-use aya_ebpf::maps::PerCpuArray;
+use aya_ebpf::macros::{kprobe, raw_tracepoint};
 use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
 
 use crate::abi::{flag, kind};
 use crate::event::{Owner, Scratch};
-use crate::follow;
 use crate::headers::{Class, Linear};
-use crate::kernel::{Net, argument, offset, read, read_into, value};
-
-/// The packet that this CPU is receiving, if it was recorded.
-#[map]
-static ARRIVED: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
-
-#[inline(always)]
-pub fn note_arrival(skb: u64) {
-    if let Some(arrived) = value(ARRIVED.get_ptr_mut(0)) {
-        *arrived = skb;
-    }
-}
+use crate::kernel::{Net, argument, offset, read, read_into};
+use crate::{follow, hops};
 
 #[kprobe]
 fn svctrace_udp(context: ProbeContext) -> u32 {
@@ -55,7 +43,7 @@ fn svctrace_wakeup(context: RawTracePointContext) -> i32 {
 
 #[inline(always)]
 fn on_wakeup(socket: u64) -> Option<()> {
-    let skb = value(ARRIVED.get_ptr_mut(0)).map(core::mem::take).filter(|&skb| skb != 0)?;
+    let skb = hops::underway()?.arriving.take_recorded()?;
     if !Net::of_socket(socket).is_traced() {
         return None;
     }

@@ -21,7 +21,6 @@ const LINGER_TCP: Duration = Duration::from_secs(2);
 const LINGER: Duration = Duration::from_millis(300);
 /// Resolvers give up on a question within this long.
 const LAST_RETRY: Duration = Duration::from_secs(30);
-const EVENTS_LOST: &str = "some of its events were lost";
 
 impl Analysis {
     pub(super) fn note_in_history(&mut self, id: FlowId) {
@@ -106,10 +105,7 @@ impl Analysis {
         let flow = self.tracker.flow(id)?;
         let mut outcome =
             judge::judge(flow, Clock { now, timeout: self.options.timeout, is_ending });
-        if self.losses.touch(flow) {
-            (outcome.verdict, outcome.note) = (Verdict::Unknown, Some(EVENTS_LOST));
-            (outcome.trouble, outcome.is_evident) = (None, false);
-        }
+        self.losses.discount(flow, &mut outcome);
         Some(outcome)
     }
 
@@ -175,7 +171,7 @@ impl Analysis {
             let (symptom, timeout) = (trouble.symptom, self.options.timeout);
             let case =
                 Case { flow, trip, symptom, facts: &facts, history, nodes, selector, timeout };
-            diagnose::diagnose(&case, is_last_chance)
+            diagnose::diagnose(&case, is_last_chance).map(|it| self.losses.qualify(flow, it))
         });
         if facts.is_missing_some() && !is_last_chance {
             return (None, facts.into_wanted());

@@ -1,45 +1,79 @@
 //! Which flows the lost events may have belonged to.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
+use crate::flow::judge::Outcome;
 use crate::model::Timestamp;
 use crate::model::flow::Flow;
+use crate::model::report::{Certainty, Finding, Verdict};
 use crate::model::stream::Loss;
-use crate::model::trip::Role;
+use crate::model::trip::{Role, Sighting, Trip};
 
 /// What was lost just before a flow's first sighting may have been its beginning.
 const MARGIN: Duration = Duration::from_secs(1);
 
+const EVENTS_LOST: &str = "some of its events were lost";
+const PERHAPS_SHED: &str = "svctrace was overloaded, and may have missed this flow's first packets";
+
 #[derive(Default)]
 pub struct Losses {
+    lost: Gaps,
+    shed: Gaps,
+}
+
+/// When the last gap of one kind was.
+#[derive(Default)]
+struct Gaps {
     of_any_flow: Option<Timestamp>,
     by_port: HashMap<u16, Timestamp>,
 }
 
 impl Losses {
     pub fn add(&mut self, time: Timestamp, loss: &Loss) {
+        let gaps = if loss.shed { &mut self.shed } else { &mut self.lost };
         match &loss.ports {
-            Some(ports) => self.by_port.extend(ports.iter().map(|&port| (port, time))),
-            None => self.of_any_flow = Some(time),
+            Some(ports) => gaps.by_port.extend(ports.iter().map(|&port| (port, time))),
+            None => gaps.of_any_flow = Some(time),
         }
     }
 
-    /// Only the client's ports count: every flow to a server shares the server's.
-    pub fn touch(&self, flow: &Flow) -> bool {
-        let is_during = |time: &Timestamp| *time + MARGIN >= flow.began();
-        if self.of_any_flow.as_ref().is_some_and(is_during) {
-            return true;
+    /// Takes back whatever a gap could account for. Shedding cuts off only a flow's beginning, so
+    /// a success or a trouble that was seen to happen stands.
+    pub fn discount(&self, flow: &Flow, outcome: &mut Outcome) {
+        let is_seen = match outcome.trouble {
+            Some(trouble) => trouble.symptom.is_observed(),
+            None => outcome.verdict == Verdict::Ok,
+        };
+        if self.lost.touch(flow) || (!is_seen && self.shed.touch(flow)) {
+            (outcome.verdict, outcome.note) = (Verdict::Unknown, Some(EVENTS_LOST));
+            (outcome.trouble, outcome.is_evident) = (None, false);
         }
-        !self.by_port.is_empty()
-            && flow.trips.iter().filter(|trip| trip.is(trip.role)).any(|trip| {
-                let client = |tuple: crate::model::Tuple| {
-                    if trip.role == Role::Request { tuple.src } else { tuple.dst }
-                };
-                trip.sightings
-                    .iter()
-                    .any(|at| self.by_port.get(&client(at.tuple()).port()).is_some_and(is_during))
-            })
+    }
+
+    /// The root cause may lie in what was shed.
+    pub fn qualify(&self, flow: &Flow, mut finding: Finding) -> Finding {
+        if self.shed.touch(flow) {
+            finding.certainty = Certainty::Likely;
+            finding.evidence.push(PERHAPS_SHED.into());
+        }
+        finding
+    }
+}
+
+impl Gaps {
+    /// Only the client's ports count: every flow to a server shares the server's.
+    fn touch(&self, flow: &Flow) -> bool {
+        let is_during = |time: &Timestamp| *time + MARGIN >= flow.began();
+        let has_gap = |client: SocketAddr| self.by_port.get(&client.port()).is_some_and(is_during);
+        let is_touched = |trip: &Trip| {
+            let mut tuples = trip.sightings.iter().map(Sighting::tuple);
+            tuples.any(|it| has_gap(if trip.role == Role::Request { it.src } else { it.dst }))
+        };
+        self.of_any_flow.as_ref().is_some_and(is_during)
+            || !self.by_port.is_empty()
+                && flow.trips.iter().filter(|trip| trip.is(trip.role)).any(is_touched)
     }
 }

@@ -284,7 +284,8 @@ impl Analysis {
 
     fn make_room(&mut self, now: Timestamp) {
         let rank = |(&id, state): (&FlowId, &FlowState)| {
-            (state.linger.is_none(), state.is_troubled, state.is_waiting, id)
+            let may_be_reported = state.selected || self.options.selection.is_default();
+            (state.linger.is_none(), may_be_reported, state.is_troubled, state.is_waiting, id)
         };
         let mut ranked: Vec<_> = self.states.iter().map(rank).collect();
         ranked.sort_unstable();

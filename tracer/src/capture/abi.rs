@@ -22,7 +22,6 @@ pub const SKB_COPY: u32 = 256;
 pub const CONNTRACK_TUPLE: usize = 40;
 pub const STACK_FRAMES: usize = 6;
 pub const SYMBOL_LENGTH: usize = 64;
-/// How many of other people's TCX programs on one hook can be told apart.
 
 /// The first word of every ring record.
 pub mod kind {
@@ -58,6 +57,17 @@ pub mod flag {
     pub const CONNECTED: u16 = 1 << 8;
 }
 
+/// The ways in which an event can be missing.
+pub mod gap {
+    /// The ring was full.
+    pub const LOST: u32 = 0;
+    /// Its whole flow was left out, to keep room for others.
+    pub const SHED: u32 = 1;
+}
+
+/// Is stamped for a lost event whose flow is not known.
+pub const ANY_PORT: u16 = 0;
+
 /// Values of [`RawRule::backend`].
 pub mod backend {
     pub const NFTABLES: u8 = 1;
@@ -86,11 +96,20 @@ shared! {
         pub skb_end: u32,
         pub skb_head: u32,
         pub skb_data: u32,
+        /// The span that holds the protocol, the network header, `head` and `data`.
+        pub skb_positions: u32,
+        pub skb_positions_length: u32,
         pub shared_gso_size: u32,
         pub bridge_extension: u32,
         pub dev_name: u32,
         pub dev_index: u32,
         pub dev_net: u32,
+        pub dev_features: u32,
+        /// A mask of the features' first word.
+        pub gro_feature: u32,
+        /// A pointer that is null unless the device has egress tc programs or filters.
+        pub dev_tc: u32,
+        pub dev_private: u32,
         pub net_inode: u32,
         /// The field by which the fence knows a namespace: its cookie, or else its inode.
         pub net_key: u32,
@@ -127,6 +146,8 @@ shared! {
         pub expr_data: u32,
         pub expr_ops_size: u32,
         pub expr_ops_data: u32,
+        pub expr_ops_type: u32,
+        pub expr_type_name: u32,
         pub immediate_register: u32,
         pub rule_length_bit: u32,
         pub rule_handle_bit: u32,

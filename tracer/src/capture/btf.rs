@@ -154,20 +154,23 @@ impl<'a> Type<'a> {
 
 pub struct Btf<'a> {
     named: HashMap<(u32, &'a [u8]), Type<'a>>,
+    anonymous_enums: Vec<Type<'a>>,
 }
 
 impl<'a> Btf<'a> {
     pub fn new(base: &'a Part, modules: &'a [Part]) -> Self {
-        let mut named = HashMap::default();
+        let (mut named, mut anonymous_enums) = (HashMap::default(), Vec::new());
         for part in std::iter::once(base).chain(modules) {
             for &at in &part.records {
                 let found = Type { base, part, bytes: &part.bytes[at as usize..] };
-                if matches!(found.kind(), kind::STRUCT | kind::ENUM | kind::FUNCTION) {
+                if found.kind() == kind::ENUM && found.word(0) == 0 {
+                    anonymous_enums.push(found);
+                } else if matches!(found.kind(), kind::STRUCT | kind::ENUM | kind::FUNCTION) {
                     named.entry((found.kind(), found.name_at(0))).or_insert(found);
                 }
             }
         }
-        Self { named }
+        Self { named, anonymous_enums }
     }
 
     fn find(&self, kind: u32, name: &str) -> Option<Type<'a>> {
@@ -197,6 +200,13 @@ impl<'a> Btf<'a> {
         let Some(found) = self.find(kind::ENUM, name) else { return Vec::new() };
         let item = |at| (String::from_utf8_lossy(found.name_at(at)).into(), found.word(at + 4));
         found.items(8).map(item).collect()
+    }
+
+    pub fn anonymous_enumerator(&self, name: &str) -> Option<u32> {
+        self.anonymous_enums.iter().find_map(|found| {
+            let item = found.items(8).find(|&at| found.name_at(at) == name.as_bytes())?;
+            Some(found.word(item + 4))
+        })
     }
 
     pub fn has_function(&self, name: &str) -> bool {

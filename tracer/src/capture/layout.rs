@@ -1,5 +1,6 @@
 //! Where this kernel keeps the fields that the programs read.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::Error;
@@ -31,8 +32,18 @@ const MODULES: [&str; 20] = [
     "ipv6",
 ];
 
-pub fn loaded_modules() -> Vec<&'static str> {
-    MODULES.into_iter().filter(|name| Path::new(BTF_FOLDER).join(name).exists()).collect()
+/// A module that is loaded again is another one, with another inode.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Module {
+    pub name: &'static str,
+    inode: u64,
+}
+
+pub fn loaded_modules() -> Vec<Module> {
+    let find = |name| {
+        Some(Module { name, inode: Path::new(BTF_FOLDER).join(name).metadata().ok()?.ino() })
+    };
+    MODULES.into_iter().filter_map(find).collect()
 }
 
 pub fn read_base() -> Result<Part, Error> {
@@ -40,8 +51,9 @@ pub fn read_base() -> Result<Part, Error> {
 }
 
 /// A module that has just been unloaded is left out.
-pub fn read_modules(names: &[&str]) -> Vec<Part> {
-    names.iter().filter_map(|name| Part::read(&Path::new(BTF_FOLDER).join(name)).ok()).collect()
+pub fn read_modules(modules: &[Module]) -> Vec<Part> {
+    let read = |module: &Module| Part::read(&Path::new(BTF_FOLDER).join(module.name)).ok();
+    modules.iter().filter_map(read).collect()
 }
 
 /// `by_cookie` chooses what the fence knows a namespace by.
@@ -55,7 +67,25 @@ pub fn core(btf: &Btf, by_cookie: bool) -> Result<Layout, Error> {
     let bit = |path| btf.bit_position(path).unwrap_or(ABSENT);
     let extensions = btf.enumerators("skb_ext_id");
     let bridge_extension = extensions.iter().find(|(name, _)| name == "SKB_EXT_BRIDGE_NF");
+    let mut positions = [0; 4];
+    let fields = ["sk_buff.protocol", "sk_buff.network_header", "sk_buff.head", "sk_buff.data"];
+    for (position, field) in positions.iter_mut().zip(fields) {
+        *position = in_copy(field)?;
+    }
+    positions.sort_unstable();
+    // Before the private data was a member, it followed the struct at an alignment of 32.
+    let after_device = btf.size("net_device").map(|size| size.next_multiple_of(32));
     Ok(Layout {
+        skb_positions: positions[0],
+        skb_positions_length: positions[3] + 8 - positions[0],
+        dev_features: required("net_device.features")?,
+        gro_feature: (btf.anonymous_enumerator("NETIF_F_GRO_BIT"))
+            .and_then(|bit| 1u32.checked_shl(bit))
+            .unwrap_or(u32::MAX),
+        dev_tc: (btf.offset("net_device.tcx_egress"))
+            .or(btf.offset("net_device.miniq_egress"))
+            .unwrap_or(ABSENT),
+        dev_private: btf.offset("net_device.priv").or(after_device).unwrap_or(ABSENT),
         skb_dev: in_copy("sk_buff.dev")?,
         skb_sk: in_copy("sk_buff.sk")?,
         skb_dst: in_copy("sk_buff._skb_refdst")?,
@@ -124,6 +154,8 @@ pub fn modules(btf: &Btf) -> ModuleLayout {
         expr_data: offset("nft_expr.data"),
         expr_ops_size: offset("nft_expr_ops.size"),
         expr_ops_data: offset("nft_expr_ops.data"),
+        expr_ops_type: offset("nft_expr_ops.type"),
+        expr_type_name: offset("nft_expr_type.name"),
         immediate_register: offset("nft_immediate_expr.dreg"),
         rule_length_bit: bit("nft_rule_dp.dlen"),
         rule_handle_bit: bit("nft_rule_dp.handle"),

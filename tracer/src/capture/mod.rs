@@ -2,6 +2,7 @@
 
 #[allow(dead_code, reason = "the kernel programs use the rest")]
 mod abi;
+mod attached;
 mod btf;
 mod clock;
 mod decode;
@@ -23,21 +24,23 @@ use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
 
 use self::abi::{Layout, ModuleLayout, Settings};
+use self::attached::Hooks;
 use self::btf::Btf;
 use self::clock::Clock;
 use self::decode::Decoder;
 use crate::model::select::Selection;
-use crate::model::stream::Coverage;
+use crate::model::stream::{Coverage, Loss};
 use crate::model::{Record, Timestamp};
 use crate::node::{Namespaces, links};
 
+pub use attached::Attached;
 pub use preflight::check_capabilities;
 
 pub const DEFAULT_RING_SIZE: u32 = 16 << 20;
 pub const MOST_CAPTURED_BYTES: usize = abi::MAX_CAPTURE as usize;
 /// Events in one call of [`Capture::read`], so that ticks go on under any load.
 const BATCH: usize = 4096;
-const MODULE_CHECK_NANOS: u64 = 500_000_000;
+const SURVEY_NANOS: u64 = 500_000_000;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/svctrace.bpf.o");
 
@@ -93,7 +96,7 @@ impl Default for Options {
 
 /// Attached probes. Dropping this detaches them all.
 pub struct Capture {
-    _tc: tc::Attachments,
+    attached: Attached,
     ebpf: Ebpf,
     ring: RingBuf<MapData>,
     decoder: Decoder,
@@ -102,8 +105,9 @@ pub struct Capture {
     clock: Clock,
     coverage: Coverage,
     /// Absent under lockdown, where no kprobe can follow a new module.
-    modules: Option<Vec<&'static str>>,
-    modules_checked_at: u64,
+    modules: Option<Vec<layout::Module>>,
+    ready_at: u64,
+    surveyed_at: u64,
 }
 
 impl Capture {
@@ -144,8 +148,9 @@ impl Capture {
             is_only_probe: !can_read,
             owner: owner_id(&mut ebpf)?,
         };
+        let (mut probes, now) = (Vec::new(), clock::monotonic());
         if can_read {
-            probes::attach_kprobes(&mut ebpf, &btf, &mut coverage);
+            probes::attach_kprobes(&mut ebpf, &btf, &mut probes, &mut coverage);
         }
         let mut attachments =
             tc::Attachments::new(&mut ebpf, namespaces.clone(), &plan, &mut coverage);
@@ -156,14 +161,13 @@ impl Capture {
                 .transpose()?;
         }
         if can_read {
-            probes::attach_tracepoints(&mut ebpf, &mut coverage);
+            probes::attach_tracepoints(&mut ebpf, &mut probes, &mut coverage);
         }
         if !coverage.has("tc") && !coverage.has("netif_receive_skb") {
             let reasons = coverage.missing.iter().map(|gap| format!("{}: {}", gap.probe, gap.why));
             return Err(Error::NoProbe(reasons.collect::<Vec<_>>().join("; ")));
         }
 
-        let now = clock::monotonic();
         Ok(Self {
             decoder: Decoder {
                 modules: module_layout,
@@ -180,12 +184,13 @@ impl Capture {
                 now,
             ),
             logger: options.verbose.then(|| EbpfLogger::init(&mut ebpf).ok()).flatten(),
-            _tc: attachments,
+            attached: Attached::new(Hooks { probes, tc: Some(attachments) }),
             ebpf,
             clock: Clock::new(),
             coverage,
             modules: can_read.then_some(module_names),
-            modules_checked_at: now,
+            ready_at: clock::monotonic(),
+            surveyed_at: now,
         })
     }
 
@@ -194,7 +199,11 @@ impl Capture {
     }
 
     pub fn now(&self) -> Timestamp {
-        self.clock.at(clock::monotonic())
+        self.clock.at(self.attached.now())
+    }
+
+    pub fn attached(&self) -> &Attached {
+        &self.attached
     }
 
     /// Becomes readable when the ring is filling. Call [`Self::read`] many times a second anyway.
@@ -202,44 +211,58 @@ impl Capture {
         self.ring.as_fd()
     }
 
-    /// Delivers waiting observations, any loss, and then a tick. Returns whether more are waiting.
+    /// Delivers any loss, the waiting observations, and then a tick. Returns whether more are waiting.
     pub fn read(&mut self, mut deliver: impl FnMut(Timestamp, Record)) -> bool {
-        let (clock, began) = (self.clock, clock::monotonic());
-        let mut latest = 0;
+        let (clock, now) = (self.clock, self.attached.now());
+        // First, as no flow may be judged without knowing of them.
+        for loss in self.losses.take(clock::monotonic()).into_iter().flatten() {
+            deliver(clock.at(now), Record::Loss(loss));
+        }
+        if now.saturating_sub(self.surveyed_at) > SURVEY_NANOS {
+            self.surveyed_at = now;
+            self.survey().into_iter().for_each(|loss| deliver(clock.at(now), Record::Loss(loss)));
+        }
+        let (mut latest, mut count) = (self.ready_at, 0);
         let mut observe = |time, observation| {
-            latest = time;
-            deliver(clock.at(time), Record::Observation(observation));
+            // While probes were coming or going, a packet's way would have holes.
+            if (self.ready_at..=self.attached.ended_at()).contains(&time) {
+                latest = time;
+                deliver(clock.at(time), Record::Observation(observation));
+            }
         };
-        let mut count = 0;
         while count < BATCH
             && let Some(record) = self.ring.next()
         {
             self.decoder.decode(&record, &mut observe);
             count += 1;
         }
-        let now = clock::monotonic();
-        if let Some(loss) = self.losses.take(now) {
-            deliver(clock.at(now), Record::Loss(loss));
-        }
         let is_behind = count == BATCH;
-        deliver(clock.at(if is_behind { latest } else { began.max(latest) }), Record::Tick);
+        deliver(clock.at(if is_behind { latest.min(now) } else { now }), Record::Tick);
         if let Some(logger) = &mut self.logger {
             logger.flush();
-        }
-        if now - self.modules_checked_at > MODULE_CHECK_NANOS {
-            self.modules_checked_at = now;
-            if let Err(error) = self.follow_modules() {
-                log::debug!("a new module is not traced: {error}");
-            }
         }
         is_behind
     }
 
-    fn follow_modules(&mut self) -> Result<(), Error> {
+    /// Follows modules that have come or gone, and returns any probe hits that the kernel skipped.
+    fn survey(&mut self) -> Option<Loss> {
+        let attached = self.attached.clone();
+        let probes = &mut attached.live_hooks()?.probes;
+        let misses = self.losses.take_misses(&self.ebpf, probes);
+        if let Err(error) = self.follow_modules(probes) {
+            log::debug!("a new module is not traced: {error}");
+        }
+        misses
+    }
+
+    fn follow_modules(&mut self, probes: &mut Vec<attached::Probe>) -> Result<(), Error> {
         let loaded = layout::loaded_modules();
         let Some(known) = self.modules.as_mut().filter(|known| **known != loaded) else {
             return Ok(());
         };
+        for gone in known.iter().filter(|module| !loaded.contains(module)) {
+            probes::forget_module(gone.name, probes, &mut self.coverage);
+        }
         *known = loaded;
         let (base, modules) = (layout::read_base()?, layout::read_modules(known));
         let btf = Btf::new(&base, &modules);
@@ -247,8 +270,14 @@ impl Capture {
         let mut shared =
             Array::<_, ModuleLayout>::try_from(map_mut(&mut self.ebpf, ".data.modules")?)?;
         shared.set(0, self.decoder.modules, 0)?;
-        probes::attach_kprobes(&mut self.ebpf, &btf, &mut self.coverage);
+        probes::attach_kprobes(&mut self.ebpf, &btf, probes, &mut self.coverage);
         Ok(())
+    }
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        self.attached.detach();
     }
 }
 

@@ -3,8 +3,10 @@
 use std::path::Path;
 
 use aya::Ebpf;
+use aya::programs::links::FdLink;
 use aya::programs::{KProbe, ProgramError, RawTracePoint, SchedClassifier};
 
+use super::attached::Probe;
 use super::btf::Btf;
 use crate::model::stream::{Coverage, MissingProbe};
 
@@ -12,6 +14,8 @@ const KPROBE_SOURCE: &str = "/sys/bus/event_source/devices/kprobe";
 const UDP_DELIVERY: &str = "__udp_enqueue_schedule_skb";
 const SKB: &str = "sk_buff";
 const EXPRESSION: (usize, &str) = (0, "nft_expr");
+const LEGACY_TABLES: &[(&str, &str)] =
+    &[("ipt_do_table", "ip_tables"), ("ip6t_do_table", "ip6_tables")];
 
 struct Kprobe {
     program: &'static str,
@@ -39,27 +43,21 @@ const KPROBES: &[Kprobe] = &[
     kprobe("svctrace_verdict", EXPRESSION, &[("nft_immediate_eval", "nf_tables")]),
     kprobe("svctrace_lookup", EXPRESSION, &[("nft_lookup_eval", "nf_tables")]),
     kprobe("svctrace_chain", (0, "nft_pktinfo"), &[("nft_do_chain", "nf_tables")]),
-    kprobe("svctrace_target", EXPRESSION, &[("nft_target_eval_xt", "nft_compat")]),
-    kprobe("svctrace_notrack", EXPRESSION, &[("nft_notrack_eval", "nft_ct")]),
     kprobe(
-        "svctrace_nat",
-        EXPRESSION,
-        &[("nft_nat_eval", "nft_nat"), ("nft_nat_inet_eval", "nft_nat")],
-    ),
-    kprobe(
-        "svctrace_reject",
+        "svctrace_rule",
         EXPRESSION,
         &[
+            ("nft_target_eval_xt", "nft_compat"),
+            ("nft_notrack_eval", "nft_ct"),
+            ("nft_nat_eval", "nft_nat"),
+            ("nft_nat_inet_eval", "nft_nat"),
             ("nft_reject_inet_eval", "nft_reject_inet"),
             ("nft_reject_ipv4_eval", "nft_reject_ipv4"),
             ("nft_reject_ipv6_eval", "nft_reject_ipv6"),
         ],
     ),
-    kprobe(
-        "svctrace_legacy",
-        (1, SKB),
-        &[("ipt_do_table", "ip_tables"), ("ip6t_do_table", "ip6_tables")],
-    ),
+    kprobe("svctrace_legacy", (1, SKB), LEGACY_TABLES),
+    kprobe("svctrace_legacy5", (0, SKB), LEGACY_TABLES),
     kprobe("svctrace_schedule", (1, SKB), &[("ip_vs_schedule", "ip_vs")]),
     kprobe("svctrace_leave", (1, SKB), &[("ip_vs_leave", "ip_vs")]),
     kprobe(
@@ -101,12 +99,14 @@ pub fn can_read_kernel(ebpf: &mut Ebpf, coverage: &mut Coverage) -> bool {
     false
 }
 
-pub fn attach_tracepoints(ebpf: &mut Ebpf, coverage: &mut Coverage) {
+pub fn attach_tracepoints(ebpf: &mut Ebpf, probes: &mut Vec<Probe>, coverage: &mut Coverage) {
     let stand_in = (!coverage.has(UDP_DELIVERY)).then_some(("svctrace_wakeup", "sk_data_ready"));
     for (program, tracepoint) in TRACEPOINTS.into_iter().chain(stand_in) {
         let attach = |program: &mut RawTracePoint| {
             program.load()?;
-            program.attach(tracepoint).map(drop)
+            let link = program.attach(tracepoint).and_then(|id| program.take_link(id))?;
+            probes.push(Probe { name: tracepoint, link_id: None, _link: Box::new(link) });
+            Ok(())
         };
         note(coverage, tracepoint, find(ebpf, program).and_then(attach));
     }
@@ -114,7 +114,12 @@ pub fn attach_tracepoints(ebpf: &mut Ebpf, coverage: &mut Coverage) {
 
 /// Attaches those that are not attached yet, so it can be called again when a module loads.
 /// A module that is not loaded handles no packets, and so is no gap in the coverage.
-pub fn attach_kprobes(ebpf: &mut Ebpf, btf: &Btf, coverage: &mut Coverage) {
+pub fn attach_kprobes(
+    ebpf: &mut Ebpf,
+    btf: &Btf,
+    probes: &mut Vec<Probe>,
+    coverage: &mut Coverage,
+) {
     if !Path::new(KPROBE_SOURCE).exists() {
         return miss(coverage, "kprobes", "this kernel was built without them".into());
     }
@@ -132,10 +137,27 @@ pub fn attach_kprobes(ebpf: &mut Ebpf, btf: &Btf, coverage: &mut Coverage) {
                 if program.fd().is_err() {
                     program.load()?;
                 }
-                program.attach(function, 0).map(drop)
+                let link = program.attach(function, 0).and_then(|id| program.take_link(id))?;
+                probes.push(if aya::features().bpf_perf_link() {
+                    let link = FdLink::try_from(link).map_err(std::io::Error::other)?;
+                    let link_id = link.info().ok().map(|info| info.id());
+                    Probe { name: function, link_id, _link: Box::new(link) }
+                } else {
+                    Probe { name: function, link_id: None, _link: Box::new(link) }
+                });
+                Ok(())
             };
             note(coverage, function, find(ebpf, probe.program).and_then(attach));
         }
+    }
+}
+
+/// A kprobe dies with its module, and does not come back with it.
+pub fn forget_module(module: &str, probes: &mut Vec<Probe>, coverage: &mut Coverage) {
+    let functions = KPROBES.iter().flat_map(|probe| probe.functions);
+    for (function, _) in functions.filter(|(_, home)| *home == module) {
+        probes.retain(|probe| probe.name != *function);
+        coverage.attached.retain(|name| name != function);
     }
 }
 

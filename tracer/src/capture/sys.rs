@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 
 use aya::programs::ProgramId;
@@ -38,4 +38,45 @@ pub fn namespace_cookie() -> io::Result<u64> {
         )
     };
     if result == 0 { Ok(cookie) } else { Err(io::Error::last_os_error()) }
+}
+
+/// How often the kernel skipped the program because that CPU was in another.
+pub fn program_misses(program: BorrowedFd) -> io::Result<u64> {
+    /// `recursion_misses` in `struct bpf_prog_info`.
+    const WORD: usize = 26;
+    Ok(object_info::<{ WORD + 1 }>(program)?[WORD])
+}
+
+/// How often the kernel skipped the kprobe because that CPU was in another.
+pub fn kprobe_misses(link_id: u32) -> io::Result<u64> {
+    const BPF_LINK_GET_FD_BY_ID: i32 = 30;
+    /// `perf_event.kprobe.missed` in `struct bpf_link_info`.
+    const WORD: usize = 6;
+    // SAFETY: this command's attributes hold no pointer, and it returns a new descriptor.
+    let link = unsafe { OwnedFd::from_raw_fd(bpf(BPF_LINK_GET_FD_BY_ID, &mut [link_id])?) };
+    Ok(object_info::<{ WORD + 1 }>(link.as_fd())?[WORD])
+}
+
+/// The first words of an object's info. Those that this kernel lacks are 0.
+fn object_info<const WORDS: usize>(object: BorrowedFd) -> io::Result<[u64; WORDS]> {
+    const BPF_OBJ_GET_INFO_BY_FD: i32 = 15;
+    #[repr(C)]
+    struct Attributes(i32, u32, u64);
+    let mut info = [0; WORDS];
+    let into = info.as_mut_ptr().expose_provenance() as u64;
+    let mut attributes = Attributes(object.as_raw_fd(), size_of_val(&info) as u32, into);
+    // SAFETY: `info` is writable for the length given, and its own pointers are all null.
+    unsafe { bpf(BPF_OBJ_GET_INFO_BY_FD, &mut attributes) }?;
+    Ok(info)
+}
+
+/// # Safety
+///
+/// `attributes` must be the start of `union bpf_attr` for this command, with valid pointers.
+unsafe fn bpf<T>(command: i32, attributes: &mut T) -> io::Result<i32> {
+    // SAFETY: the caller's promise.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attributes, size_of::<T>()) } {
+        ..0 => Err(io::Error::last_os_error()),
+        result => Ok(result as i32),
+    }
 }

@@ -1,14 +1,13 @@
 //! The live stream: the kernel's events, and the answers to what the analysis asks of the node.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::poll::{PollFd, PollFlags, poll};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 use super::session::Session;
+use super::signals::Stop;
 use crate::capture::{self, Capture};
 use crate::flow::judge::SETTLE;
 use crate::kube::Cluster;
@@ -24,15 +23,6 @@ const LAST_ANSWERS: Duration = Duration::from_secs(5);
 /// Past the timeout, the last flows of a command are given this long to be diagnosed.
 pub const LAST_FINDINGS: Duration = Duration::from_secs(12);
 
-/// Gives a flag that any signal to stop sets, in place of ending the process.
-pub fn stop_on_signals() -> Result<Arc<AtomicBool>> {
-    let is_stopped = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
-        signal_hook::flag::register(signal, is_stopped.clone())?;
-    }
-    Ok(is_stopped)
-}
-
 /// Its name, and its kernel's release.
 pub fn this_node() -> Result<(String, String)> {
     let system = nix::sys::utsname::uname()?;
@@ -45,7 +35,7 @@ pub struct Live {
     cluster: Option<Cluster>,
     namespaces: Arc<Namespaces>,
     start: Start,
-    is_stopped: Arc<AtomicBool>,
+    stop: Stop,
 }
 
 impl Live {
@@ -56,8 +46,9 @@ impl Live {
         timeout: Duration,
         cluster: Option<Cluster>,
     ) -> Result<Self> {
-        let is_stopped = stop_on_signals()?;
+        let stop = Stop::listen()?;
         let capture = Capture::start(namespaces.clone(), options)?;
+        stop.will_detach(capture.attached().clone());
         let (node, kernel) = this_node()?;
         let start = Start {
             node,
@@ -68,14 +59,7 @@ impl Live {
             api_wait: cluster.as_ref().map(|cluster| cluster.wait),
             ..Start::default()
         };
-        Ok(Self {
-            capture,
-            node: Node::new(namespaces.clone()),
-            cluster,
-            namespaces,
-            start,
-            is_stopped,
-        })
+        Ok(Self { capture, node: Node::new(namespaces.clone()), cluster, namespaces, start, stop })
     }
 
     pub fn start(&self) -> &Start {
@@ -128,7 +112,7 @@ impl Live {
         mut is_done: impl FnMut() -> bool,
     ) -> Result<()> {
         let must_stop = |live: &Self, session: &Session| {
-            live.is_stopped.load(Ordering::Relaxed)
+            live.stop.is_asked()
                 || session.is_unread()
                 || deadline.is_some_and(|deadline| deadline <= Instant::now())
         };
@@ -151,13 +135,13 @@ impl Live {
 
     /// Ends the stream, with the facts that the open flows need.
     pub fn end(mut self, session: &mut Session) -> Result<()> {
-        let stopped_at = self.capture.now();
-        while self.read(session)? && session.analysis.now(THIS_NODE) < stopped_at {}
+        self.capture.attached().detach();
+        while self.read(session)? {}
         let now = self.capture.now();
         if let Some(cluster) = &mut self.cluster {
             session.analysis.prepare_to_end(THIS_NODE, now);
             if session.analysis.needs_api() {
-                cluster.settle_unless(|| self.is_stopped.load(Ordering::Relaxed));
+                cluster.settle_unless(|| self.stop.is_asked());
             }
             cluster.take_warning().iter().for_each(|warning| session.warn(warning));
             cluster.wait = Duration::ZERO;

@@ -14,11 +14,13 @@ mod record;
 mod reference;
 mod report;
 mod session;
+mod signals;
 mod trace;
 
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -82,7 +84,7 @@ pub fn main() -> ExitCode {
     if cli.verbose && log::set_logger(&Diagnostics).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);
     }
-    let result = match cli.command {
+    let run = || match cli.command {
         Command::Trace(args) => trace::run(args),
         Command::Read(args) => read::run(args),
         Command::Probe(args) => probe::run(args),
@@ -93,6 +95,10 @@ pub fn main() -> ExitCode {
         Command::Agent(command) => agent::run(command),
         Command::Explain(args) => explain::run(&args),
     };
+    // Unwinding has detached the probes by the time that a panic is caught.
+    let result = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| {
+        Err(anyhow::anyhow!("this is a bug in svctrace. Please report it, with the lines above"))
+    });
     match result {
         Ok(Outcome::NoFailure) => ExitCode::SUCCESS,
         Ok(Outcome::SomeFlowFailed) => ExitCode::FAILURE,

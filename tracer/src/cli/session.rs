@@ -101,6 +101,8 @@ impl Session {
             Record::Observation(_) => self.observations += 1,
             Record::Loss(loss) => {
                 self.summary.lost_events = self.summary.lost_events.saturating_add(loss.events);
+                self.summary.missed_probes =
+                    self.summary.missed_probes.saturating_add(loss.missed_probes);
             }
             Record::Start(_) if self.announced > 0 => self.announced -= 1,
             Record::Start(start) => self.show(|view, out| view.add_node(out, start))?,

@@ -37,6 +37,9 @@ pub struct Args {
     /// The size of the buffer between the kernel and svctrace
     #[arg(long, value_name = "BYTES", hide = true, value_parser = clap::value_parser!(u32).range(1 << 16..=1 << 30))]
     ring_size: Option<u32>,
+    /// Panic when COMMAND exits, to test that nothing is left attached
+    #[arg(long, hide = true)]
+    test_panic: bool,
     /// Run this once attached, wait for its last answers, and stop
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -87,6 +90,7 @@ pub fn run(args: Args) -> Result<Outcome> {
         session.show_status();
     }
     live.run(&mut session, deadline, || child.as_mut().is_some_and(Child::has_exited))?;
+    assert!(!args.test_panic, "--test-panic was given");
     live.end(&mut session)?;
     session.finish()
 }

@@ -125,4 +125,8 @@ pub struct Loss {
     pub within: Duration,
     /// Sorted ports of the lost packets. Absent when any flow may have been touched.
     pub ports: Option<Vec<u16>>,
+    /// They were of new flows, each left out whole up to its first drop, rather than lost at random.
+    pub shed: bool,
+    /// Probe hits that the kernel skipped, for packets of any kind. They are not among the events.
+    pub missed_probes: u64,
 }

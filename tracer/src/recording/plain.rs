@@ -191,7 +191,7 @@ impl Plain {
     fn lose(&mut self, events: u64, within: Duration, out: &mut VecDeque<Entry>) {
         self.dropped = self.dropped.saturating_add(events);
         if events > 0 && self.started.is_some() {
-            out.push_back(self.entry(Record::Loss(Loss { events, within, ports: None })));
+            out.push_back(self.entry(Record::Loss(Loss { events, within, ..Loss::default() })));
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io::Read;
-use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -141,7 +140,7 @@ impl Stream {
             None => {
                 // A gap must never look like a packet that vanished.
                 self.undecoded += 1;
-                Record::Loss(Loss { events: 1, within: Duration::ZERO, ports: None })
+                Record::Loss(Loss { events: 1, ..Loss::default() })
             }
         };
         self.push(Entry { node: frame.interface.node, time, record });

@@ -34,6 +34,7 @@ enum Line<'a> {
         #[serde(flatten)]
         counts: &'a Counts,
         lost_events: u64,
+        missed_probes: u64,
         causes: Vec<Blame>,
         #[serde(skip_serializing_if = "Option::is_none")]
         search_path: Option<&'a search_path::Waste>,
@@ -91,6 +92,7 @@ impl View for Json {
         let line = Line::Summary {
             counts: &summary.counts,
             lost_events: summary.lost_events,
+            missed_probes: summary.missed_probes,
             causes: summary.blames(),
             search_path: summary.search_paths.waste(),
         };

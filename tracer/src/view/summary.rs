@@ -19,6 +19,7 @@ const MOST_BACKENDS: usize = 64;
 pub struct Summary {
     pub counts: Counts,
     pub lost_events: u64,
+    pub missed_probes: u64,
     pub(super) search_paths: SearchPaths,
     targets: HashMap<(SocketAddr, Protocol), Target>,
     elsewhere: BTreeMap<&'static str, u64>,

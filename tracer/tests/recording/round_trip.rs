@@ -69,7 +69,8 @@ fn any_record() -> impl Strategy<Value = Record> {
         Record::Fact(Box::new(Fact { query, answer: Answer::Sysctl(value) }))
     });
     let loss = any::<(u64, u32, Option<Vec<u16>>)>().prop_map(|(events, nanos, ports)| {
-        Record::Loss(Loss { events, within: Duration::from_nanos(nanos.into()), ports })
+        let (within, shed) = (Duration::from_nanos(nanos.into()), nanos % 2 == 0);
+        Record::Loss(Loss { events, within, ports, shed, missed_probes: nanos.into() })
     });
     let observation = any_observation().prop_map(Record::Observation);
     prop_oneof![4 => observation, 1 => Just(Record::Tick), 1 => fact, 1 => loss]

@@ -34,6 +34,8 @@ pub struct Attachments {
     namespaces: Arc<Namespaces>,
     links: Vec<SchedClassifierLink>,
     filters: Vec<(u32, clsact::Filters)>,
+    /// The namespaces in which killed runs may have left filters.
+    swept: Vec<u32>,
     /// Namespace and index of each device that has both programs.
     pub devices: Vec<(u32, u32)>,
     pub markers: Markers,
@@ -59,6 +61,7 @@ impl Attachments {
             namespaces: namespaces.clone(),
             links: Vec::new(),
             filters: Vec::new(),
+            swept: Vec::new(),
             devices: Vec::new(),
             markers: Markers::default(),
         };
@@ -88,6 +91,7 @@ impl Attachments {
         let links = links::list()?;
         let chosen = choose(&links, plan.is_only_probe);
         if !plan.has_tcx && !chosen.is_empty() {
+            self.swept.push(netns);
             clsact::remove_abandoned()?;
         }
         for link in chosen {
@@ -161,8 +165,14 @@ impl Drop for Attachments {
     fn drop(&mut self) {
         for (netns, filters) in self.filters.drain(..) {
             // A device's index means another device in any other namespace.
-            if let Err(error) = self.namespaces.enter(netns, || filters.remove()).and_then(|r| r) {
+            if let Err(error) = self.namespaces.enter(netns, || filters.remove()).flatten() {
                 log::debug!("tc filters in namespace {netns} were not removed: {error}");
+            }
+        }
+        // A run that was killed just before this one began may not have looked dead then.
+        for &netns in &self.swept {
+            if let Err(error) = self.namespaces.enter(netns, clsact::remove_abandoned).flatten() {
+                log::debug!("abandoned tc filters in namespace {netns} remain: {error}");
             }
         }
     }

@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
-use crate::cli::live::{self, LAST_FINDINGS};
+use crate::cli::live::LAST_FINDINGS;
 use crate::cli::say;
 use crate::cli::session::Session;
+use crate::cli::signals;
 use crate::flow::judge::SETTLE;
 use crate::kube::Cluster;
 use crate::kube::remote::{Fleet, News, Orders};
@@ -46,7 +47,7 @@ pub struct Merged {
 impl Merged {
     /// From here on, a signal ends the trace in good order and removes the pods.
     pub fn launch(orders: Orders, cluster: Cluster, selection: Selection) -> Result<Self> {
-        let (is_stopped, names) = (live::stop_on_signals()?, orders.nodes.clone());
+        let (is_stopped, names) = (signals::stop_on_signals()?, orders.nodes.clone());
         let ((streams, mut merge), (sender, items)) =
             (LiveMerge::new(MOST_LAG), sync_channel(1024));
         std::thread::spawn(move || merge.try_for_each(|item| sender.send(item).ok()));

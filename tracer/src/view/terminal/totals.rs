@@ -31,7 +31,11 @@ pub fn write(out: &mut dyn Write, page: Page, summary: &Summary) -> io::Result<(
         0 => "No events lost".into(),
         lost => format!("{} lost; narrow the trace with --port or --host", counted(lost, "event")),
     };
-    page.wrap(out, "", 0, &format!("{flows}. {losses}."))?;
+    let misses = match summary.missed_probes {
+        0 => String::new(),
+        missed => format!(" The kernel skipped {}.", counted(missed, "probe hit")),
+    };
+    page.wrap(out, "", 0, &format!("{flows}. {losses}.{misses}"))?;
 
     let blames = summary.blames();
     let shown = &blames[..blames.len().min(MOST_LINES)];

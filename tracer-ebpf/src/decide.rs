@@ -1,0 +1,78 @@
+//! Whether to record a packet at a hop: it must be of interest, be selected, and have room.
+
+use crate::follow::{self, Interest};
+use crate::headers::{Class, Headers};
+use crate::select::{self, Match};
+use crate::{loss, ring, sample};
+
+#[inline(never)]
+pub fn decide(headers: &Headers, viewpoint: u64, skb: u64) -> bool {
+    match headers.class {
+        Class::Continuation => return follow::earlier(headers.fragment.into()) != Interest::None,
+        Class::IcmpError => return true,
+        _ => {}
+    }
+    let earlier = follow::earlier(headers.fingerprint());
+    let followed = if earlier == Interest::Shed { Interest::None } else { earlier };
+    let interest = sample::at_hop(headers, viewpoint, followed);
+    interest != Interest::None && admit(headers, viewpoint, skb, earlier, interest)
+}
+
+#[inline(never)]
+fn admit(
+    headers: &Headers,
+    viewpoint: u64,
+    skb: u64,
+    earlier: Interest,
+    interest: Interest,
+) -> bool {
+    let mut is_selected = true;
+    if select::has_selector() && earlier == Interest::None {
+        let selection = select::check(headers, skb);
+        if selection == Match::No || (selection == Match::NotYet && interest != Interest::Opening) {
+            return false;
+        }
+        is_selected = selection == Match::Yes;
+    }
+    if is_shed(headers, viewpoint, earlier, interest) {
+        if earlier == Interest::None {
+            follow::start(headers.fingerprint(), Interest::Shed);
+        }
+        return false;
+    }
+    if is_selected {
+        if select::has_selector() {
+            select::watch(headers);
+        }
+        if matches!(earlier, Interest::None | Interest::Shed) {
+            follow::start(headers.fingerprint(), interest);
+        }
+        if headers.fragment != 0 {
+            follow::start(headers.fragment.into(), Interest::Packet);
+        }
+    }
+    true
+}
+
+/// A flow that opens while room is short is left out whole, unless its port has just had a drop.
+#[inline(never)]
+fn is_shed(headers: &Headers, viewpoint: u64, earlier: Interest, interest: Interest) -> bool {
+    let Some(conversation) = sample::Conversation::of(headers, viewpoint) else { return false };
+    let is_opening = interest == Interest::Opening;
+    let is_unwelcome = match earlier {
+        Interest::Shed => true,
+        Interest::None if is_opening => ring::is_crowded(),
+        Interest::None => conversation.is_shed(),
+        _ => false,
+    };
+    let is_spared = is_unwelcome && loss::is_troubled(headers);
+    if is_opening || is_spared {
+        conversation.set_shed(is_unwelcome && !is_spared);
+    }
+    match (is_unwelcome, is_spared) {
+        (true, false) => loss::shed(headers),
+        (true, true) if ring::is_nearly_full() => loss::lose(headers),
+        _ => return false,
+    }
+    true
+}

@@ -1,0 +1,102 @@
+//! What the hop programs need to know of a device, remembered for a moment.
+//!
+//! Working it out takes a dozen reads. The answer fits in one word, so no CPU sees half of it.
+
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap};
+
+use crate::abi::{ABSENT, device_key};
+use crate::kernel::{Net, jiffies, offset, read, scatter, setting, value};
+
+const DEVICE_BITS: u32 = 14;
+const TRACED: u64 = 1;
+const HAS_TC: u64 = 1 << 1;
+const HAS_TWIN: u64 = 1 << 2;
+
+#[map]
+static TC_DEVICES: HashMap<u64, u8> = HashMap::with_max_entries(1024, 0);
+#[map]
+static DEVICES: Array<u64> = Array::with_max_entries(1 << DEVICE_BITS, 0);
+
+/// From the top: a tag of 24 bits, the expiry in 16, the viewpoint in 21, and the flags.
+#[derive(Clone, Copy)]
+pub struct Device(u64);
+
+impl Device {
+    #[inline(always)]
+    pub fn at(address: u64) -> Self {
+        let hash = scatter(address);
+        let Some(known) = value(DEVICES.get_ptr_mut((hash >> (64 - DEVICE_BITS)) as u32)) else {
+            return Self(0);
+        };
+        let (tag, word) = (hash >> 26 << 40, *known);
+        let time_left = ((word >> 24) as u32).wrapping_sub(jiffies()) & 0xffff;
+        if (word ^ tag) >> 40 == 0 && time_left <= setting!(jiffies_per_second) {
+            return Self(word);
+        }
+        let word = tag | examine(address);
+        *known = word;
+        Self(word)
+    }
+
+    #[inline(always)]
+    pub fn is_traced(self) -> bool {
+        self.0 & TRACED != 0
+    }
+
+    #[inline(always)]
+    pub fn has_tc(self) -> bool {
+        self.0 & HAS_TC != 0
+    }
+
+    /// What it sends is received at once and unchanged: by a veth's other end, or by itself.
+    #[inline(always)]
+    pub fn has_twin(self) -> bool {
+        self.0 & HAS_TWIN != 0
+    }
+
+    /// Whose view of a conversation judges what it sends. Twins share one.
+    #[inline(always)]
+    pub fn sending_viewpoint(self, address: u64) -> u64 {
+        if self.has_twin() { self.0 & 0xff_fff8 } else { address }
+    }
+}
+
+#[inline(never)]
+fn examine(device: u64) -> u64 {
+    let expiry = |lifetime: u32| u64::from(jiffies().wrapping_add(lifetime) as u16) << 24;
+    let net = Net::of_device(device);
+    if !net.is_traced() {
+        return expiry(0);
+    }
+    let key = device_key(net.key(), read(device, offset!(dev_index)));
+    // Someone may have removed the qdisc, or given the index to a new device.
+    let has_tc = TC_DEVICES.get_ptr(key).is_some() && read::<u64>(device, offset!(dev_tc)) != 0;
+    // A new device can get a deleted one's address, so a reason not to look must not last.
+    let mut word =
+        TRACED | if has_tc { HAS_TC | expiry(0) } else { expiry(setting!(jiffies_per_second)) };
+    let twin = twin(device, net);
+    if twin != 0 {
+        word |= HAS_TWIN | scatter(device.wrapping_add(twin)) >> 43 << 3;
+    }
+    word
+}
+
+/// 0 if there is none, or if it is outside the fence, or if GRO may merge what the two exchange.
+#[inline(always)]
+fn twin(device: u64, net: Net) -> u64 {
+    if read::<u64>(net.0, offset!(net_loopback)) == device {
+        return device;
+    }
+    if offset!(dev_private) == ABSENT {
+        return 0;
+    }
+    // A veth's private data begins with its peer. No other kind's leads back like this.
+    let peer = read(device, offset!(dev_private));
+    if read::<u64>(peer, offset!(dev_private)) != device || !Net::of_device(peer).is_traced() {
+        return 0;
+    }
+    let features =
+        read::<u32>(device, offset!(dev_features)) | read::<u32>(peer, offset!(dev_features));
+    if features & offset!(gro_feature) == 0 { peer } else { 0 }
+}
