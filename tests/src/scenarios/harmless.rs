@@ -5,10 +5,12 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 use aya::programs::{SchedClassifier, TcAttachType, loaded_programs};
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::signal::Signal::{self, SIGHUP, SIGINT, SIGKILL, SIGTERM};
 
 use super::filter::Policy;
 use super::prelude::*;
+use crate::judge::Trace;
 use crate::stage::tc::{Hook, TcProgram};
 use crate::stage::{Process, poll_until, run_here, sys};
 
@@ -20,6 +22,8 @@ pub fn add(all: &mut Catalogue) {
         });
     }
     all.add("harmless/closed-pipe", &[BRIDGED], |lab| shared_node(lab).drill(closed_pipe));
+    all.add("harmless/panic", &[BRIDGED], |lab| shared_node(lab).drill(panicked));
+    all.add("harmless/signal-while-blocked", &[BRIDGED], |lab| shared_node(lab).drill(blocked));
     all.add("harmless/sigkill", &[BRIDGED], |lab| shared_node(lab).drill(killed));
     all.add("harmless/two-tracers", &[BRIDGED], |lab| shared_node(lab).drill(two_tracers));
     all.add("harmless/only-watches", &[ROUTED.nftables()], only_watches);
@@ -70,15 +74,17 @@ fn ensure_same(before: &str, after: &str) -> Result<()> {
     Ok(())
 }
 
-/// The BPF programs that a process holds.
 fn programs_of(tracer: &Process) -> Result<BTreeSet<u32>> {
+    bpf_ids(tracer, "prog_id:")
+}
+
+/// The ids of one kind among the descriptors that a process holds.
+pub fn bpf_ids(tracer: &Process, key: &str) -> Result<BTreeSet<u32>> {
     let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", tracer.id()))?.flatten();
     let details: String =
         descriptors.filter_map(|entry| fs::read_to_string(entry.path()).ok()).collect();
-    let ids: BTreeSet<_> = details
-        .lines()
-        .filter_map(|line| line.strip_prefix("prog_id:")?.trim().parse().ok())
-        .collect();
+    let ids: BTreeSet<_> =
+        details.lines().filter_map(|line| line.strip_prefix(key)?.trim().parse().ok()).collect();
     ensure!(!ids.is_empty(), "the tracer holds no BPF program");
     Ok(ids)
 }
@@ -113,6 +119,43 @@ fn closed_pipe(play: &Play) -> Result<()> {
     ensure!(!tracer.stderr.text().contains("panicked"), "{}", tracer.stderr.text());
     ensure_same(&before, &attachments(play)?)?;
     await_unloaded(&programs)
+}
+
+fn panicked(play: &Play) -> Result<()> {
+    let before = attachments(play)?;
+    let mut tracer = play.start_tracer("--json --test-panic -- cat")?;
+    let programs = programs_of(&tracer)?;
+    tracer.close_input();
+    let (status, message) = (tracer.wait()?, tracer.stderr.text());
+    ensure!(status.code() == Some(2) && message.contains("panicked"), "{status}: {message}");
+    ensure_same(&before, &attachments(play)?)?;
+    await_unloaded(&programs)
+}
+
+/// Its reader takes nothing. Ctrl-C still detaches at once, and SIGTERM ends it.
+fn blocked(play: &Play) -> Result<()> {
+    let before = attachments(play)?;
+    for signal in [SIGINT, SIGTERM] {
+        let (mut reader, writer) = std::io::pipe()?;
+        fcntl(&writer, FcntlArg::F_SETPIPE_SZ(4096))?;
+        let mut tracer = Process::spawn_writing_to(&mut play.tracer("--json"), writer.into())?;
+        tracer.await_tracing()?;
+        let waiting_in = format!("/proc/{}/wchan", tracer.id());
+        poll_until("the tracer is blocked", || {
+            play.perform(false)?;
+            Ok(fs::read_to_string(&waiting_in)?.contains("pipe_write"))
+        })?;
+        tracer.signal(signal)?;
+        poll_until("the tracer has detached", || Ok(attachments(play)? == before))?;
+        if signal == SIGINT {
+            let output = std::io::read_to_string(&mut reader)?;
+            let trace = Trace::parse(&output, tracer.wait()?.code())?;
+            ensure!(trace.count("ok") > 0 && trace.count("failed") == 0, "{}", trace.summary);
+        } else {
+            ensure!(tracer.wait()?.code() == Some(2), "{}", tracer.stderr.text());
+        }
+    }
+    Ok(())
 }
 
 /// Whatever it leaves passes traffic, and the next run removes it.

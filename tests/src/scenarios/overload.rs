@@ -1,19 +1,24 @@
 //! A tracer that cannot keep up must say so, and must not take a gap for a fault.
 
+use std::collections::BTreeSet;
 use std::io::Read;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
+use serde_json::Value;
 
 use super::prelude::*;
 use crate::judge::{Flow, Trace, flows_of};
-use crate::stage::{Process, poll_until};
+use crate::stage::{DEADLINE, Process, poll_until, sys};
 
 const TINY_RING: &str = "--json --ring-size 65536 --timeout 2s -- cat";
 
 pub fn add(all: &mut Catalogue) {
     all.add("overload/stopped-reader", &[ROUTED], stopped_reader);
     all.add("overload/failure-in-a-flood", &[ROUTED], failure_in_a_flood);
+    all.add("overload/reply-lost-in-a-full-ring", &[ROUTED], reply_lost_in_a_full_ring);
+    all.add("overload/retry-in-a-flood", &[ROUTED], retry_in_a_flood);
     all.add("overload/blocked-pipe", &[ROUTED], |lab| lookups(lab, 1000).drill(blocked_pipe));
 }
 
@@ -33,20 +38,21 @@ fn ensure_honest<'a>(flows: impl IntoIterator<Item = &'a Flow>) -> Result<()> {
 }
 
 /// Runs the script while the tracer is stopped, so that its ring fills.
-fn while_stopped(play: &Play) -> Result<Process> {
-    let tracer = play.start_tracer(TINY_RING)?;
+fn while_stopped(play: &Play, tracer: Process) -> Result<Process> {
     tracer.signal(SIGSTOP)?;
     play.perform(false)?;
     tracer.signal(SIGCONT)?;
     Ok(tracer)
 }
 
+/// It keeps some flows whole rather than parts of all, counts the others, and then recovers.
 fn stopped_reader(lab: &mut Lab) -> Case {
     let case = lookups(lab, 300);
+    let flooder = format!("{}:", lab.pods[0].address);
     let later = lab.pod(&lab.first_node(), "later");
-    let afterwards = later.lookup(lab.pods[1].endpoint());
+    let afterwards = later.lookup(lab.pods[1].at(53));
     case.drill(move |play| {
-        let mut tracer = while_stopped(play)?;
+        let mut tracer = while_stopped(play, play.start_tracer(TINY_RING)?)?;
         let client = format!("\"client\":\"{}:", later.address);
         poll_until("a later flow is ok", || {
             play.attempt(&afterwards, Works, false)?;
@@ -55,8 +61,68 @@ fn stopped_reader(lab: &mut Lab) -> Case {
         })?;
         tracer.close_input();
         let trace = tracer.trace()?;
-        ensure!(trace.lost_events() > 0, "no loss is reported: {}", trace.summary);
+        let kept: Vec<_> =
+            trace.flows.iter().filter(|it| it.client.starts_with(&flooder)).collect();
+        let hops = |flow: &Flow| {
+            let is_hop = |step: &&Value| step["event"] == "in" || step["event"] == "out";
+            flow.timeline.iter().filter(is_hop).count()
+        };
+        let shapes: BTreeSet<_> = kept.iter().map(|flow| (&flow.verdict, hops(flow))).collect();
+        let is_whole = matches!(Vec::from_iter(&shapes)[..], [(verdict, 8)] if *verdict == "ok");
+        ensure!(is_whole, "flows were kept in part: {shapes:?}");
+        let is_counted = kept.len() < 300 && trace.lost_events() >= 300 - kept.len() as u64;
+        ensure!(is_counted, "{} flows were kept, with {}", kept.len(), trace.summary);
         ensure_honest(&trace.flows)
+    })
+}
+
+/// A query is recorded, the ring then fills to the brim, and so its answer is not. The silence
+/// that follows outlasts the timeout.
+fn reply_lost_in_a_full_ring(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, server) = (lab.pod(&node, "web"), Pod { port: 53, ..lab.pod(&node, "dns") });
+    Case::healthy().drill(move |play| {
+        let listener = server.udp_listener(DEADLINE)?;
+        let ask = || -> Result<_> {
+            let socket = sys::within(&web.netns, || udp_socket(server.endpoint(), 0, DEADLINE))?;
+            let query = dns::query(dns::NAME, dns::A);
+            socket.send_to(&query, server.endpoint())?;
+            Ok((listener.recv_from(&mut [0; 512])?.1, dns::error_reply(&query, 0), socket))
+        };
+        let mut tracer = play.start_tracer(TINY_RING)?;
+        tracer.signal(SIGSTOP)?;
+        let (patient, chatty) = (ask()?, ask()?);
+        for (client, answer, socket) in std::iter::repeat_n(&chatty, 200).chain([&patient]) {
+            listener.send_to(answer, client)?;
+            socket.recv(&mut [0; 512])?;
+        }
+        std::thread::sleep(Duration::from_millis(2500));
+        tracer.signal(SIGCONT)?;
+        tracer.close_input();
+        let trace = tracer.trace()?;
+        let flow = trace.flows.iter().find(|flow| flow.client == patient.0.to_string());
+        ensure!(flow.is_some_and(|it| it.verdict == "unknown"), "it should be unknown: {flow:?}");
+        ensure_honest(&trace.flows)
+    })
+}
+
+/// A SYN is shed and then dropped. Its retry gets through, and must not be shed too.
+fn retry_in_a_flood(lab: &mut Lab) -> Case {
+    let (case, node) = (lookups(lab, 300), lab.first_node());
+    let (unlucky, (_, app)) = (lab.pod(&node, "unlucky"), lab.app(&node));
+    let first = "-p tcp --syn -m statistic --mode nth --every 1000 --packet 0";
+    let rule = format!("-I FORWARD -s {} {first} -j DROP", unlucky.address);
+    lab.given(lab.iptables(&node, "filter", rule));
+    let client = unlucky.get(app.target());
+    case.meanwhile(client.clone().aside(Works)).drill(move |play| {
+        let tracer = play.start_tracer("--json --ring-size 131072 --timeout 20s -- cat")?;
+        let mut tracer = while_stopped(play, tracer)?;
+        tracer.close_input();
+        let trace = tracer.trace()?;
+        let flows = flows_of(&client, &trace);
+        let is_degraded = matches!(flows[..], [only] if only.verdict == "degraded");
+        ensure!(is_degraded, "the connection worked at the second try: {flows:?}");
+        Ok(())
     })
 }
 
@@ -64,10 +130,10 @@ fn stopped_reader(lab: &mut Lab) -> Case {
 fn failure_in_a_flood(lab: &mut Lab) -> Case {
     let (case, node) = (lookups(lab, 300), lab.first_node());
     let unlucky = lab.pod(&node, "unlucky");
-    let client = unlucky.lookup(lab.pods[1].endpoint());
+    let client = unlucky.lookup(lab.pods[1].at(53));
     lab.given(lab.iptables(&node, "filter", format!("-I FORWARD -s {} -j DROP", unlucky.address)));
     case.meanwhile(client.clone().aside(TimesOut)).drill(move |play| {
-        let mut tracer = while_stopped(play)?;
+        let mut tracer = while_stopped(play, play.start_tracer(TINY_RING)?)?;
         tracer.close_input();
         let trace = tracer.trace()?;
         ensure!(trace.lost_events() > 0, "no loss is reported: {}", trace.summary);

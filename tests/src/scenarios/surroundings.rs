@@ -4,10 +4,11 @@ use anyhow::ensure;
 
 use super::command_line::{hiding, wrapped};
 use super::filter::Policy;
-use super::harmless::{LEGACY_MODULES, unload};
+use super::harmless::{LEGACY_MODULES, bpf_ids, unload};
 use super::prelude::*;
 use super::reply::{SharedBridge, shared_bridge};
 use crate::judge::{Judge, mentions};
+use crate::stage::poll_until;
 
 /// All that the tracer needs of root's capabilities.
 const CAPABILITIES: &str = "-all,+sys_admin,+net_admin,+net_raw,+sys_ptrace";
@@ -15,6 +16,7 @@ const CAPABILITIES: &str = "-all,+sys_admin,+net_admin,+net_raw,+sys_ptrace";
 pub fn add(all: &mut Catalogue) {
     all.add("change/new-pod", &[BRIDGED, ROUTED], new_pod);
     all.add("change/tunnel-rebuilt", &[ROUTED.vxlan()], tunnel_rebuilt);
+    all.add("change/qdisc-deleted", &[ROUTED], qdisc_deleted);
     all.add("change/new-pod-unfenced", &[ROUTED], new_pod_unfenced);
     all.add("change/module-loaded", &[ROUTED.nftables()], module_loaded);
     all.add("confined/no-tracefs", &[BRIDGED], no_tracefs);
@@ -70,25 +72,43 @@ fn new_pod_unfenced(lab: &mut Lab) -> Case {
         })
 }
 
-/// iptables-legacy is first used, and its modules load, while the tracer runs.
-fn module_loaded(lab: &mut Lab) -> Case {
+/// Someone deletes the qdisc that holds the tracer's filters, where there is no TCX.
+fn qdisc_deleted(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let web = lab.pod(&node, "web");
+    let (pod, dns) = lab.dns(&node);
+    let delete =
+        node.tc(format!("qdisc replace dev {0} clsact\nqdisc del dev {0} clsact", pod.veth));
+    let expect = Expect::ok().showing(&[&web.veth, &pod.veth]);
+    Case::healthy().meanwhile(delete).attempt(web.lookup(dns.target()), Works, expect)
+}
+
+/// iptables-legacy is first used while the tracer runs. Then its modules go, and load once more.
+fn module_loaded(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, late) = (lab.pod(&node, "web"), lab.pod(&node, "late"));
     let (_, dns) = lab.dns(&node);
-    let rule = "-A FORWARD -p udp -m comment --comment late-arrival -j DROP";
-    // The tracer has until the client's first lookups are done to notice the module.
-    let early = web.lookup(dns.target()).times(200).aside(Works);
-    let late = lab.pod(&node, "late");
-    let expect =
-        Expect::failed("rule-drop").proven_or_likely().naming(&[&"legacy", &"late-arrival"]);
+    let rule = format!("-A FORWARD -s {} -m comment --comment late-arrival -j DROP", late.address);
+    let rule = node.restore("iptables-legacy", "filter", rule);
+    let load = node.run("modprobe ip_tables");
+    let expect = Expect::failed("rule-drop").naming(&[&"legacy", &"late-arrival"]);
     Case::fault(unload(LEGACY_MODULES))
-        .meanwhile([
-            node.run("iptables-legacy -w -S"),
-            early,
-            node.restore("iptables-legacy", "filter", rule),
-        ])
+        .works(web.lookup(dns.target()))
         .attempt(late.lookup(dns.target()), TimesOut, expect)
         .machine_wide(Step::NOTHING)
+        .drill(move |play| {
+            let mut tracer = play.start_tracer("--json --timeout 2s -- cat")?;
+            for change in [load.clone(), unload("ip_tables").then(load.clone())] {
+                let before = bpf_ids(&tracer, "link_id:")?;
+                play.stage.apply(&change)?;
+                let is_probed = || Ok(!bpf_ids(&tracer, "link_id:")?.is_subset(&before));
+                poll_until("the module is probed", is_probed)?;
+            }
+            play.stage.apply(&rule)?;
+            play.perform(false)?;
+            tracer.close_input();
+            play.judge().whole(&tracer.trace()?)
+        })
 }
 
 fn bridged_reply(lab: &mut Lab) -> Case {
