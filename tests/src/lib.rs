@@ -4,6 +4,7 @@
 //! [`stage`] carries the plan out, [`play`] runs clients under the tracer, and [`judge`] compares
 //! the tracer's JSON with the case. The lab shares no code with the tracer.
 
+pub mod bench;
 pub mod case;
 pub mod client;
 pub mod demo;

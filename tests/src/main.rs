@@ -5,6 +5,7 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
+use svctrace_lab::bench::Bench;
 use svctrace_lab::play::{Play, Settings};
 use svctrace_lab::scenario::Scenario;
 use svctrace_lab::server::Server;
@@ -52,6 +53,9 @@ struct Options {
     /// Tell the story of one scenario, with the tracer's terminal output
     #[arg(long, conflicts_with = "shell")]
     demo: bool,
+    /// Measure what the binary costs, in place of any scenario
+    #[arg(long, value_name = "PART")]
+    bench: Option<Bench>,
     #[arg(long, hide = true)]
     serve: Option<String>,
 }
@@ -84,6 +88,9 @@ fn run(options: Options) -> Result<bool> {
     ensure!(untraced || svctrace.is_file(), "no {}: run `cargo build`", svctrace.display());
     let settings = Settings { svctrace, seed, verbose, untraced, save };
     sys::isolate()?;
+    if let Some(bench) = options.bench {
+        return bench.run(&settings.svctrace).map(|()| true);
+    }
     if options.shell || options.demo {
         let [scenario] = &chosen[..] else {
             bail!("one scenario is needed, and {} match; see --list", chosen.len());

@@ -31,9 +31,18 @@ pub struct Lab(Scratch);
 
 impl Lab {
     pub fn build() -> Result<Self> {
+        Self::of(&["svctrace", "svctrace-lab"])
+    }
+
+    /// Without the tracer, which must then be given with `--svctrace`.
+    pub fn build_alone() -> Result<Self> {
+        Self::of(&["svctrace-lab"])
+    }
+
+    fn of(packages: &[&str]) -> Result<Self> {
         install::packages(TOOLS)?;
         let copies = Scratch::new()?;
-        for package in ["svctrace", "svctrace-lab"] {
+        for package in packages {
             command("cargo").args(["build", "--package", package]).run()?;
             fs::copy(paths::target().join("debug").join(package), copies.0.join(package))?;
         }

@@ -1,6 +1,7 @@
 //! Development tasks: `cargo xtask --help`.
 
 mod arch;
+mod bench;
 mod bpf;
 mod command;
 mod demo;
@@ -72,6 +73,11 @@ enum Task {
     },
     /// Check the dependencies' licences, and that `cargo install` works from git and from a package
     Installs,
+    /// Measure what tracing costs, beside no tracer and tcpdump
+    Bench {
+        /// Run only this part
+        part: Option<bench::Part>,
+    },
     /// Rebuild the committed BPF objects from their source
     Bpf {
         /// Change nothing, and fail if a committed object differs from its source
@@ -87,6 +93,7 @@ fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo { name, guest } => name.play(guest),
         Task::Test => test::all(),
+        Task::Bench { part } => bench::run(part),
         Task::Lab { args } => scenarios(None, &args),
         Task::Guest { kernel, args } => scenarios(Some(kernel), &args),
         Task::Kubernetes { local, args } => kubernetes::check(local, &args),
