@@ -12,10 +12,17 @@ pub fn decide(headers: &Headers, viewpoint: u64, skb: u64) -> bool {
         Class::IcmpError => return true,
         _ => {}
     }
-    let earlier = follow::earlier(headers.fingerprint());
-    let followed = if earlier == Interest::Shed { Interest::None } else { earlier };
-    let interest = sample::at_hop(headers, viewpoint, followed);
-    interest != Interest::None && admit(headers, viewpoint, skb, earlier, interest)
+    let fingerprint = headers.fingerprint();
+    let earlier = follow::earlier(fingerprint).blurred(fingerprint);
+    let interest = sample::at_hop(headers, viewpoint, earlier);
+    interest != Interest::None
+        && admit(
+            headers,
+            viewpoint,
+            skb,
+            earlier.blurred(fingerprint),
+            interest.blurred(fingerprint),
+        )
 }
 
 #[inline(never)]

@@ -6,7 +6,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
 
 use crate::abi::{ABSENT, device_key};
-use crate::kernel::{Net, jiffies, offset, read, scatter, setting, value};
+use crate::kernel::{Net, blurred, jiffies, offset, opaque, read, scatter, setting, value};
 
 const DEVICE_BITS: u32 = 14;
 const TRACED: u64 = 1;
@@ -34,7 +34,7 @@ impl Device {
         if (word ^ tag) >> 40 == 0 && time_left <= setting!(jiffies_per_second) {
             return Self(word);
         }
-        let word = tag | examine(address);
+        let word = blurred(tag | examine(address), hash);
         *known = word;
         Self(word)
     }
@@ -58,7 +58,9 @@ impl Device {
     /// Whose view of a conversation judges what it sends. Twins share one.
     #[inline(always)]
     pub fn sending_viewpoint(self, address: u64) -> u64 {
-        if self.has_twin() { self.0 & 0xff_fff8 } else { address }
+        // Without a branch, for the verifier's sake.
+        let if_alone = opaque(self.0 / HAS_TWIN & 1).wrapping_sub(1);
+        self.0 & 0xff_fff8 | address & if_alone
     }
 }
 

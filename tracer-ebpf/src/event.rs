@@ -169,7 +169,7 @@ impl Scratch {
     }
 
     /// Sends an event whose headers have been parsed. Returns whether the ring had room.
-    #[inline(always)]
+    #[inline(never)]
     pub fn send_packet(&self, with_detail: bool) -> bool {
         let is_sent = self.send(with_detail);
         if !is_sent {

@@ -6,7 +6,7 @@
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 
-use crate::kernel::{jiffies, setting, slot, value};
+use crate::kernel::{blurred, jiffies, setting, slot, value};
 
 const PACKET_BITS: u32 = 14;
 const BUFFER_BITS: u32 = 14;
@@ -26,6 +26,19 @@ pub enum Interest {
     Opening = 3,
     /// It is not, for want of room, and its later hops must not be either.
     Shed = 4,
+}
+
+impl Interest {
+    /// What an earlier hop recorded the packet for, or else this hop's `own` interest.
+    #[inline(always)]
+    pub fn or(self, own: Self) -> Self {
+        if matches!(self, Self::None | Self::Shed) { own } else { self }
+    }
+    #[inline(always)]
+    pub fn blurred(self, unknown: u64) -> Self {
+        // SAFETY: the value is unchanged.
+        unsafe { core::mem::transmute(blurred(self as u64, unknown) as u8) }
+    }
 }
 
 #[repr(C)]

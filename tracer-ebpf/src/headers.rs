@@ -5,7 +5,7 @@ use aya_ebpf::helpers::generated::bpf_skb_load_bytes;
 
 use crate::abi::{MAX_CAPTURE, protocol_bit};
 use crate::buffer::{IPV4, IPV6, VLAN};
-use crate::kernel::{between_one_and, read_into, scatter, setting};
+use crate::kernel::{between_one_and, blurred, read_into, scatter, setting};
 
 pub const DNS_PORT: u16 = 53;
 pub const FIN: u8 = 0x01;
@@ -55,6 +55,7 @@ impl Whole {
             VLAN if has_ethernet => 18,
             _ => return None,
         };
+        let ip_offset = blurred(ip_offset, fields.len.into()) as u32;
         Some(Self { context, ip_offset, length: fields.len.wrapping_sub(ip_offset) })
     }
 }
@@ -105,8 +106,9 @@ pub struct Headers {
 }
 
 impl Headers {
-    /// Returns whether the packet can belong to a flow.
-    #[inline(always)]
+    /// Returns whether the packet can belong to a flow. This and the rarer cases are functions of
+    /// their own because the verifier merges paths best where one returns.
+    #[inline(never)]
     pub fn parse(&mut self, source: impl Source) -> bool {
         self.fragment = 0;
         if !self.parse_ip(source, 0) {
@@ -114,11 +116,16 @@ impl Headers {
         }
         if self.class != Class::Continuation {
             let inner = self.inner_offset(source);
-            if inner != 0 && !self.parse_ip(source, inner) {
+            if inner != 0 && !self.parse_inner(source, inner) {
                 return false;
             }
         }
         self.classify()
+    }
+
+    #[inline(never)]
+    fn parse_inner(&mut self, source: impl Source, at: u32) -> bool {
+        self.parse_ip(source, at)
     }
 
     #[inline(always)]
@@ -158,18 +165,24 @@ impl Headers {
     #[inline(always)]
     fn skip_extension_headers(&mut self, source: impl Source) {
         for _ in 0..4 {
-            let header = self.transport[0];
-            match self.protocol {
-                0 | 43 | 60 => self.start += 8 * ((header >> 8 & 0xff) + 1),
-                44 => {
-                    self.note_fragment(self.transport[1], u32::from_be(header) & 0xfff8);
-                    self.start += 8;
-                }
-                _ => return,
+            if !matches!(self.protocol, 0 | 43 | 44 | 60) {
+                return;
             }
-            self.protocol = header as u8;
-            source.load(self.start, &mut self.transport);
+            self.skip_extension_header(source);
         }
+    }
+
+    #[inline(never)]
+    fn skip_extension_header(&mut self, source: impl Source) {
+        let header = self.transport[0];
+        if self.protocol == 44 {
+            self.note_fragment(self.transport[1], u32::from_be(header) & 0xfff8);
+            self.start += 8;
+        } else {
+            self.start += 8 * ((header >> 8 & 0xff) + 1);
+        }
+        self.protocol = header as u8;
+        source.load(self.start, &mut self.transport);
     }
 
     #[inline(always)]
@@ -237,6 +250,16 @@ impl Headers {
     }
 
     #[inline(always)]
+    pub fn source(&self) -> u64 {
+        endpoint(&self.src, self.ports.0)
+    }
+
+    #[inline(always)]
+    pub fn destination(&self) -> u64 {
+        endpoint(&self.dst, self.ports.1)
+    }
+
+    #[inline(always)]
     pub fn is_dns(&self) -> bool {
         let (src, dst) = self.ports();
         src == DNS_PORT || dst == DNS_PORT
@@ -268,7 +291,7 @@ impl Headers {
     }
 
     /// How many bytes user space may want. It looks at the first few of a payload, and keeps none.
-    #[inline(always)]
+    #[inline(never)]
     pub fn wanted_length(&self) -> u32 {
         let has_one_question = self.transport[3] & 0xffff == 1u16.to_be().into();
         let is_whole = self.is_dns()
@@ -280,7 +303,8 @@ impl Headers {
 
 /// An address and port as one number.
 #[inline(always)]
-pub fn endpoint(address: &[u32; 4], port: u16) -> u64 {
-    let half = |at: usize| u64::from(address[at]) | u64::from(address[at + 1]) << 32;
-    scatter(half(2)).wrapping_add(half(0)).wrapping_mul(0x1_0001).wrapping_add(port.into())
+fn endpoint(address: &[u32; 4], port: u16) -> u64 {
+    // SAFETY: both addresses in `Headers` are aligned to eight bytes.
+    let half = |at: usize| unsafe { address.as_ptr().add(at).cast::<u64>().read() };
+    (scatter(half(2)) ^ half(0)).wrapping_mul(0x1_0001).wrapping_add(port.into())
 }

@@ -108,6 +108,13 @@ pub fn opaque(mut value: u64) -> u64 {
     value
 }
 
+/// Hides a value from the verifier, which would otherwise check all that follows once for each
+/// value that it can have. `unknown` is any number that the verifier knows nothing of.
+#[inline(always)]
+pub fn blurred(value: u64, unknown: u64) -> u64 {
+    opaque(value ^ unknown) ^ unknown
+}
+
 /// Bounds a length in a way that older verifiers follow: they learn nothing from `!= 0`.
 /// 0 becomes `most`.
 #[inline(always)]

@@ -11,7 +11,9 @@ use aya_log_ebpf::debug;
 use crate::abi::{ABSENT, RawRule, backend, kind};
 use crate::event::{Owner, Scratch};
 use crate::follow;
-use crate::kernel::{Net, argument, module_offset, offset, read, read_into, read_string, value};
+use crate::kernel::{
+    Net, argument, module_offset, offset, opaque, read, read_into, read_string, value,
+};
 
 const MOST_EXPRESSIONS: usize = 16;
 const MOST_RULE_WORDS: u64 = 128;
@@ -200,23 +202,30 @@ fn rule_handle(expression: u64) -> u64 {
     if module_offset!(rule_handle_bit) == ABSENT {
         return 0;
     }
-    let mut end = expression;
-    for _ in 0..MOST_EXPRESSIONS {
-        let word: u64 = read(end, 0);
-        if word >> 48 != 0xffff || word & 1 != 0 {
-            break;
-        }
-        end += u64::from(read::<u32>(word, module_offset!(expr_ops_size)));
-    }
+    let end = rule_end(expression);
+    let (length_bit, handle_bit) =
+        (module_offset!(rule_length_bit), module_offset!(rule_handle_bit));
     for back in 1..=MOST_RULE_WORDS {
         let header = expression - 8 * back;
         let word: u64 = read(header, 0);
-        let length = word >> module_offset!(rule_length_bit) & 0xfff;
-        let handle = word >> module_offset!(rule_handle_bit) & ((1 << 42) - 1);
+        let (length, handle) = (word >> length_bit & 0xfff, word >> handle_bit & ((1 << 42) - 1));
         // Handles count up from 1, so the upper bits are clear, unlike a pointer's.
-        if (header + 8 + length) ^ end | handle >> 32 | word & 1 == 0 && handle != 0 {
+        if opaque((header + 8 + length) ^ end | handle.wrapping_sub(1) >> 32 | word & 1) == 0 {
             return handle;
         }
     }
     0
+}
+
+#[inline(never)]
+fn rule_end(expression: u64) -> u64 {
+    let mut end = expression;
+    for _ in 0..MOST_EXPRESSIONS {
+        let word: u64 = read(end, 0);
+        if opaque(!word >> 48 | word & 1) != 0 {
+            break;
+        }
+        end += u64::from(read::<u32>(word, module_offset!(expr_ops_size)));
+    }
+    end
 }

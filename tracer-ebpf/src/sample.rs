@@ -9,8 +9,8 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 
 use crate::follow::Interest;
-use crate::headers::{ACK, Class, DNS_PORT, FIN, Headers, RST, SYN, endpoint};
-use crate::kernel::{jiffies, setting, slot, value};
+use crate::headers::{ACK, Class, DNS_PORT, FIN, Headers, RST, SYN};
+use crate::kernel::{jiffies, scatter, setting, slot, value};
 
 const CONVERSATION_BITS: u32 = 17;
 /// Retransmissions or drops recorded for one direction in a second.
@@ -46,12 +46,8 @@ static CONVERSATIONS: Array<Conversation> = Array::with_max_entries(1 << CONVERS
 /// Also says whether the packet goes in the conversation's first direction.
 #[inline(always)]
 fn conversation(headers: &Headers, viewpoint: u64) -> Option<(&'static mut Conversation, bool)> {
-    let (src_port, dst_port) = headers.ports();
-    let (src, dst) = (endpoint(&headers.src, src_port), endpoint(&headers.dst, dst_port));
-    let (low, high) = if src < dst { (src, dst) } else { (dst, src) };
-    let key = (low.wrapping_mul(0xff51_afd7_ed55_8ccd) ^ high)
-        .wrapping_mul(0xc4ce_b9fe_1a85_ec53)
-        .wrapping_add(viewpoint + u64::from(headers.protocol));
+    let (src, dst) = (headers.source(), headers.destination());
+    let key = (scatter(src) ^ scatter(dst)).wrapping_add(viewpoint + u64::from(headers.protocol));
     let conversation = value(CONVERSATIONS.get_ptr_mut(slot(key, CONVERSATION_BITS)))?;
     let tag = (key ^ key >> 32) as u32;
     if conversation.tag != tag {
@@ -109,7 +105,7 @@ fn datagram(
         ours.recorded = ours.recorded.saturating_add(1);
         ours.last = now;
     }
-    let interest = if earlier == Interest::None { own } else { earlier };
+    let interest = earlier.or(own);
     if matches!(interest, Interest::Exchange | Interest::Opening) {
         theirs.answers_due = theirs.answers_due.saturating_add(1);
     }
@@ -149,13 +145,14 @@ fn segment(
             own = Interest::Exchange;
         }
     }
+    let own = own.blurred(sequence.into());
     if is_first {
         ours.last = now.wrapping_sub(2 * setting!(jiffies_per_second));
     }
     if is_first || is_before(ours.next_sequence, end) {
         ours.next_sequence = end;
     }
-    let interest = if earlier == Interest::None { own } else { earlier };
+    let interest = earlier.or(own).blurred(sequence.into());
     if data > 0 {
         ours.last = now;
         ours.answers_due = 0;

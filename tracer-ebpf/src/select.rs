@@ -8,7 +8,7 @@ use aya_ebpf::maps::LruHashMap;
 
 use crate::abi::MAX_SELECTORS;
 use crate::buffer::conntrack_entry;
-use crate::headers::{ACK, Class, DNS_PORT, Headers, SYN, endpoint};
+use crate::headers::{ACK, Class, DNS_PORT, Headers, SYN};
 use crate::kernel::{SETTINGS, constant, module_offset, read, setting};
 
 #[map]
@@ -32,8 +32,8 @@ pub fn has_selector() -> bool {
 pub fn check(headers: &Headers, skb: u64) -> Match {
     let (src_port, dst_port) = headers.ports();
     if matches(&headers.src, src_port, headers.ipv6) | matches(&headers.dst, dst_port, headers.ipv6)
-        || WATCHED.get_ptr(endpoint(&headers.dst, dst_port)).is_some()
-        || WATCHED.get_ptr(endpoint(&headers.src, src_port)).is_some()
+        || WATCHED.get_ptr(headers.destination()).is_some()
+        || WATCHED.get_ptr(headers.source()).is_some()
     {
         return Match::Yes;
     }
@@ -83,14 +83,14 @@ pub fn watch(headers: &Headers) {
     let (src_port, dst_port) = headers.ports();
     let handshake = if headers.class == Class::Tcp { headers.tcp_flags() & (SYN | ACK) } else { 0 };
     if src_port != DNS_PORT && handshake != SYN | ACK {
-        add(endpoint(&headers.src, src_port));
+        add(headers.source());
     }
     if dst_port != DNS_PORT && handshake != SYN {
-        add(endpoint(&headers.dst, dst_port));
+        add(headers.destination());
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn add(endpoint: u64) {
     if WATCHED.get_ptr(endpoint).is_none() {
         // The map makes room by itself, so this fails only for a moment under contention, and
