@@ -47,7 +47,7 @@ impl Guest {
         let time_limit = Duration::from_secs(40 * 60);
         Self {
             series,
-            cpus: 2,
+            cpus: (std::thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, 4),
             megabytes: 3072,
             time_limit,
             qemu_options: Vec::new(),
