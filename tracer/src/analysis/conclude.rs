@@ -4,13 +4,12 @@ use std::hash::BuildHasher;
 use std::time::Duration;
 
 use super::{Analysis, Update};
-use crate::diagnose::{self, Brief, Case, Facts, Names, Timeline, Wanted, question_hash};
+use crate::diagnose::{Brief, Wanted, question_hash};
 use crate::flow::judge::{self, Clock, Outcome};
-use crate::model::flow::{Flow, FlowId};
-use crate::model::packet::rcode_name;
-use crate::model::report::{DnsExchange, Report, Verdict};
-use crate::model::trip::{Role, Trip};
-use crate::model::{Entry, Protocol, Record, Timestamp};
+use crate::model::flow::FlowId;
+use crate::model::report::{Report, Verdict};
+use crate::model::trip::Trip;
+use crate::model::{Protocol, Timestamp};
 
 /// How long a flow waits for one round of facts, and for how many rounds.
 const FACT_PATIENCE: Duration = Duration::from_secs(3);
@@ -38,7 +37,15 @@ impl Analysis {
     }
 
     pub(super) fn review(&mut self, id: FlowId, now: Timestamp) {
-        let Some(outcome) = self.outcome(id, now, false) else { return self.forget(id) };
+        let Some(mut outcome) = self.outcome(id, now, false) else { return self.forget(id) };
+        if let Some(wanted) = self.try_suspect(id, &mut outcome) {
+            if self.waits_for(id, wanted, now) {
+                return self.put_off(id, now + Duration::from_nanos(1));
+            }
+            self.states
+                .entry(id)
+                .and_modify(|state| state.is_acquitted = outcome.trouble.is_none());
+        }
         let Some(state) = self.states.get_mut(&id) else { return };
         (state.is_waiting, state.is_troubled) = (outcome.is_waiting, outcome.verdict.is_troubled());
         let is_early = outcome.is_evident && !state.was_shown;
@@ -78,6 +85,7 @@ impl Analysis {
     pub(super) fn end_flow(&mut self, id: FlowId, now: Timestamp, note: Option<&'static str>) {
         self.note_in_history(id);
         if let Some(mut outcome) = self.outcome(id, now, true) {
+            self.try_suspect(id, &mut outcome);
             self.select_by_name(id, &outcome);
             outcome.note =
                 outcome.note.map(|own| note.filter(|_| outcome.is_waiting).unwrap_or(own));
@@ -92,10 +100,14 @@ impl Analysis {
 
     pub(super) fn ask_for_ending(&mut self, id: FlowId, now: Timestamp) {
         self.note_in_history(id);
-        let Some(outcome) = self.outcome(id, now, true) else { return };
+        let Some(mut outcome) = self.outcome(id, now, true) else { return };
+        let for_suspect = self.try_suspect(id, &mut outcome);
         let for_names = self.select_by_name(id, &outcome);
         let for_report = self.is_reported(id, &outcome).then(|| self.report(id, &outcome, false).1);
-        let needed = for_names.into_iter().chain(for_report).flat_map(|wanted| wanted.needed);
+        let needed = [for_suspect, for_names, for_report]
+            .into_iter()
+            .flatten()
+            .flat_map(|wanted| wanted.needed);
         needed.for_each(|query| self.queries.ask(query));
     }
 
@@ -151,83 +163,6 @@ impl Analysis {
         waits
     }
 
-    /// No report while facts are missing, unless `is_last_chance`.
-    fn report(
-        &self,
-        id: FlowId,
-        outcome: &Outcome,
-        is_last_chance: bool,
-    ) -> (Option<Box<Report>>, Wanted) {
-        let Some(flow) = self.tracker.flow(id) else { return (None, Wanted::default()) };
-        let trip = self.troubled_trip(id, outcome);
-        let facts = Facts::new(&self.facts, trip.map_or(flow.began(), Trip::began));
-        let names = Names::of(flow, &facts, trip.is_some());
-        let finding = trip.zip(outcome.trouble).and_then(|(trip, trouble)| {
-            let earlier = self.states.get(&id).and_then(|state| state.finding.as_ref());
-            if let Some((_, finding)) = earlier.filter(|(began, _)| *began == trip.began()) {
-                return Some((**finding).clone());
-            }
-            let (history, nodes, selector) = (&self.history, &self.nodes, &self.selector);
-            let (symptom, timeout) = (trouble.symptom, self.options.timeout);
-            let case =
-                Case { flow, trip, symptom, facts: &facts, history, nodes, selector, timeout };
-            diagnose::diagnose(&case, is_last_chance).map(|it| self.losses.qualify(flow, it))
-        });
-        if facts.is_missing_some() && !is_last_chance {
-            return (None, facts.into_wanted());
-        }
-        let timeline = Timeline {
-            flow,
-            trouble: outcome.trouble,
-            names: &names,
-            store: &self.facts,
-            nodes: &self.nodes,
-        };
-        let was_delivered = outcome.note == Some(judge::ONE_WAY) && self.has_reached_its_host(flow);
-        let asked = flow.asked();
-        let report = Report {
-            id,
-            time: flow.began(),
-            protocol: flow.protocol,
-            client: asked.src,
-            target: asked.dst,
-            backend: flow.backend(),
-            client_name: names.client.map(Into::into),
-            service: names.service_name.map(Into::into),
-            backend_name: names.backend.map(Into::into),
-            dns: dns_exchange(flow),
-            latency: outcome.latency,
-            retries: retries(flow),
-            verdict: if was_delivered { Verdict::Ok } else { outcome.verdict },
-            note: outcome.note.filter(|_| !was_delivered),
-            timeline: if self.options.timelines || trip.is_some() {
-                timeline.steps()
-            } else {
-                Vec::new()
-            },
-            findings: finding.into_iter().collect(),
-            culprit: trip.map(Trip::last).map(|at| Entry {
-                node: at.node,
-                time: at.time,
-                record: Record::Observation(at.seen.clone()),
-            }),
-        };
-        (Some(Box::new(report)), facts.into_wanted())
-    }
-
-    /// Where no probe sees sockets, a datagram that came to its address and was not dropped.
-    fn has_reached_its_host(&self, flow: &Flow) -> bool {
-        flow.trips_of(Role::Request).map(Trip::last).all(|last| {
-            let sees_drops =
-                self.nodes.get(&last.node).is_some_and(|node| node.start.coverage.has("kfree_skb"));
-            let owner = self
-                .facts
-                .namespace(last.place())
-                .and_then(|found| found.owner_of(last.tuple().dst.ip()));
-            sees_drops && last.is_receive() && owner.is_some()
-        })
-    }
-
     /// A retry that comes after its question has been reported as failed, and fails the same way,
     /// is not news.
     fn unless_repeat(&mut self, id: FlowId, report: Box<Report>, now: Timestamp) -> Update {
@@ -275,19 +210,4 @@ impl Analysis {
         self.states.remove(&id);
         self.tracker.remove(id);
     }
-}
-
-fn dns_exchange(flow: &Flow) -> Option<DnsExchange> {
-    let question = flow.question.as_ref()?;
-    Some(DnsExchange {
-        name: question.name.clone(),
-        record_type: question.type_name(),
-        rcode: flow.answer.map(|(header, _)| rcode_name(header.rcode)),
-        truncated: flow.answer.is_some_and(|(header, _)| header.truncated),
-    })
-}
-
-fn retries(flow: &Flow) -> u32 {
-    let is_opening = |trip: &&Trip| trip.tcp().map_or(flow.is_dns, |tcp| tcp.is_opening());
-    flow.trips_of(Role::Request).filter(is_opening).count().saturating_sub(1) as u32
 }

@@ -7,6 +7,7 @@ mod by_name;
 mod conclude;
 mod loss;
 mod queries;
+mod report;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -72,6 +73,8 @@ struct FlowState {
     is_waiting: bool,
     is_troubled: bool,
     was_shown: bool,
+    /// Nothing was proven against its unanswered datagram.
+    is_acquitted: bool,
     /// Whether the history knows the flow, and whether as an answered one.
     noted: Option<bool>,
     /// For a reported flow, how long it is kept after its last packet.

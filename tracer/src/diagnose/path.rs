@@ -46,8 +46,12 @@ impl<'a> Case<'a> {
 
     /// The packet came into the sighting's namespace from a pod.
     pub fn is_from_pod(&self, at: &Sighting) -> bool {
-        let arrival = self.trip.within(at.place()).find(|hop| hop.is_receive());
-        arrival.and_then(|hop| self.link(hop)).is_some_and(Link::leads_to_pod)
+        let (first, arrival) =
+            (self.trip.first(), self.trip.within(at.place()).find(|hop| hop.is_receive()));
+        let is_born_in_pod =
+            self.trip.is_born_here() && self.namespace(first.place()).is_some_and(|it| it.is_pod);
+        is_born_in_pod && first.node == at.node
+            || arrival.and_then(|hop| self.link(hop)).is_some_and(Link::leads_to_pod)
     }
 
     /// The device of this namespace that has the address.

@@ -202,9 +202,14 @@ pub fn name(rule: &Rule) -> String {
 /// All that there is to know of a rule, a line each.
 pub fn evidence(rule: &Rule) -> Vec<String> {
     let mut lines = vec![format!("{}: {}", name(rule), rule.text)];
-    lines.extend(rule.comment.iter().map(|comment| format!("its comment is \"{comment}\"")));
+    let comment = rule.comment.iter().filter(|comment| !rule.text.contains(*comment));
+    lines.extend(comment.map(|comment| format!("its comment is \"{comment}\"")));
     lines.extend(rule.element.iter().map(|element| {
-        let comment = element.comment.as_ref().map(|comment| format!(", commented \"{comment}\""));
+        let comment = element
+            .comment
+            .as_ref()
+            .filter(|comment| !element.text.contains(*comment))
+            .map(|comment| format!(", commented \"{comment}\""));
         format!(
             "the element of map {} that decided is {}{}",
             element.map,
@@ -215,7 +220,7 @@ pub fn evidence(rule: &Rule) -> Vec<String> {
     if rule.path.len() > 1 {
         lines.push(format!("the packet came there by {}", rule.path.join(" → ")));
     }
-    lines.push(format!("list it with: {}", rule.list_command));
+    lines.push(format!("list it with `{}`", rule.list_command));
     lines
 }
 

@@ -116,6 +116,8 @@ pub enum Symptom {
     /// A reply reached the client from an address that it did not ask.
     WrongSource,
     Dropped,
+    /// A datagram was queued with a bad checksum, which the kernel finds only when it is read.
+    Corrupt,
     /// The trip at this index, a reset or an ICMP error, turned it away.
     Refused(usize),
     /// A reply came after the client had closed its socket.

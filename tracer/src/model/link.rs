@@ -27,7 +27,9 @@ impl Namespace {
 
     /// It has more than a pod's one device.
     pub fn is_node(&self) -> bool {
-        self.links.iter().filter(|link| link.up && link.kind != "loopback").count() > 1
+        let is_used =
+            |link: &&Link| link.kind != "loopback" && (link.up || !link.addresses.is_empty());
+        self.links.iter().filter(is_used).count() > 1
     }
 
     /// The device through which IP sees a packet that came in on this one: a port's bridge.

@@ -1,7 +1,7 @@
 //! One packet's way through the node.
 
-use super::observation::{Conntrack, Drop};
-use super::packet::{Body, IcmpError, Tcp, Tunnel};
+use super::observation::{ChecksumState, Conntrack, Drop};
+use super::packet::{Body, Checksum, IcmpError, Tcp, Tunnel, verify_checksums};
 use super::{Event, NodeId, Observation, Packet, Timestamp, Tuple};
 
 /// A network namespace on a node.
@@ -68,6 +68,17 @@ impl Sighting {
 
     pub fn is_drop_for(&self, reason: &str) -> bool {
         self.drop().is_some_and(|drop| drop.is(reason))
+    }
+
+    /// It came in whole, with a checksum that nobody has vouched for and that does not match.
+    pub fn is_corrupt(&self) -> bool {
+        self.is_receive()
+            && matches!(self.seen.checksum, ChecksumState::Unchecked | ChecksumState::Summed)
+            && self.seen.bytes.len() >= self.seen.length as usize
+            && matches!(
+                verify_checksums(&self.packet, &self.seen.bytes).1,
+                Checksum::Bad(_) | Checksum::Unfinished(_)
+            )
     }
 
     /// The flow's own entry: a tunnel's outer packet has another.

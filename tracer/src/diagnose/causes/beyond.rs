@@ -150,7 +150,16 @@ fn is_pod_network(pod: IpAddr, other: IpAddr) -> bool {
 }
 
 fn not_masqueraded(case: &Case) -> Option<Draft> {
-    let sent = case.silent_exit().filter(|at| at.tunnel().is_none() && case.is_from_pod(at))?;
+    let sent = case.exit_from(case.first_on_node()?.place())?;
+    require(sent.tunnel().is_none() && case.is_from_pod(sent))?;
+    let end = case.last();
+    let has_no_way_back = end.place() != sent.place()
+        && case
+            .route(end.place(), sent.tuple().src.ip(), 0)
+            .is_some_and(|back| back.error.is_some())
+        && (case.drop().is_none() || case.routing_drop().is_some());
+    let is_silent = end.place() == sent.place() && case.silent_exit().is_some();
+    require(has_no_way_back || is_silent && recording_peer(case, sent).is_none())?;
     let (src, dst) = (sent.tuple().src.ip(), sent.tuple().dst.ip());
     require(
         case.is_opening() && case.flow.backend().is_none() && src == case.flow.asked().src.ip(),
@@ -177,11 +186,15 @@ fn not_masqueraded(case: &Case) -> Option<Draft> {
     };
     require(!case.history.beside(case.flow).any(shows_pods_routed))?;
     let summary = format!(
-        "{} left {} with the pod's own address, not masqueraded, and nothing came back. {dst} may have no route to {src}",
+        "{} left {} with the pod's own address, not masqueraded, and nothing came back. {}",
         case.packet(sent),
-        case.at(sent)
+        case.at(sent),
+        match has_no_way_back {
+            true => format!("There is no route to {src} in {}", case.place(end.place())),
+            false => format!("{dst} may have no route to {src}"),
+        }
     );
-    let draft = Draft::likely(format!("left {} unmasqueraded", uplink.name), summary)
+    let draft = Draft::new(has_no_way_back, format!("left {} unmasqueraded", uplink.name), summary)
         .because(format!("it took {}", super::routing::describe(case, sent.place(), route)))
         .because(format!("{} has {}", uplink.name, list(&uplink.addresses)));
     Some(draft.fix(format!(

@@ -1,4 +1,4 @@
-//! A network card that gets a tunnel's checksum offload wrong.
+//! Bad checksums, most of all from a card that gets a tunnel's checksum offload wrong.
 
 use std::time::Duration;
 
@@ -55,9 +55,11 @@ pub fn contrasts<'a>(case: &Case<'a>, sent: &Sighting) -> impl Iterator<Item = &
     })
 }
 
-/// The outer packet's arrival, and what is wrong with its outer and its inner checksum.
-fn arrival<'a>(case: &Case<'a>) -> Option<(&'a Sighting, [Option<String>; 2])> {
-    let at = case.trip.path().find(|at| at.is_receive() && at.tunnel().is_some())?;
+/// The packet's arrival, and what is wrong with its outer and its inner checksum.
+fn arrival<'a>(case: &Case<'a>, in_tunnel: bool) -> Option<(&'a Sighting, [Option<String>; 2])> {
+    let arrivals =
+        case.trip.path().filter(|at| at.is_receive() && at.tunnel().is_some() == in_tunnel);
+    let at = arrivals.min_by_key(|at| !at.is_corrupt())?;
     // Between virtual devices a packet travels with its checksum unfinished, and is trusted.
     let is_checked = matches!(at.seen.checksum, ChecksumState::Unchecked | ChecksumState::Summed);
     let fault = |checksum| match checksum {
@@ -73,39 +75,40 @@ fn arrival<'a>(case: &Case<'a>) -> Option<(&'a Sighting, [Option<String>; 2])> {
     Some((at, [fault(outer), fault(inner)]))
 }
 
-fn bad_checksum(case: &Case, is_outer: bool) -> Option<Draft> {
-    let (came, [outer_fault, inner_fault]) = arrival(case)?;
-    let (last, layer) = (case.last(), if is_outer { "outer" } else { "inner" });
-    require(last.tunnel().is_some() == is_outer)?;
-    let fault = if is_outer { outer_fault } else { inner_fault };
+/// The finding without its fix, if the packet's end is what a bad checksum leads to.
+fn arrived_bad(case: &Case, came: &Sighting, layer: &str, fault: Option<String>) -> Option<Draft> {
     let is_refused =
         case.drop().is_some_and(|(_, drop)| drop.is("UDP_CSUM") || drop.is("TCP_CSUM"));
-    let is_invalid = case
-        .drop()
-        .is_some_and(|(at, drop)| drop.is_netfilter() && at.seen.tracking == Tracking::None);
-    let is_ignored = matches!(case.symptom, Symptom::WrongSource | Symptom::Unanswered);
-    require(is_refused || fault.is_some() && (is_invalid || is_ignored))?;
-    let rule =
-        is_invalid.then(|| rules::behind_drop(case, case.trip)).flatten().and_then(rules::sole);
-    let effect = match rule {
-        Some(rule) => format!("Conntrack called it INVALID, so {} dropped it", rules::name(rule)),
-        None if is_invalid => "Conntrack called it INVALID, and netfilter dropped it".into(),
-        None if is_refused => format!("It was dropped for that {}", case.at(last)),
-        None => "It was of no use to its receiver".into(),
+    let invalid =
+        case.drop().filter(|(at, drop)| drop.is_netfilter() && at.seen.tracking == Tracking::None);
+    let is_unusable =
+        matches!(case.symptom, Symptom::WrongSource | Symptom::Corrupt | Symptom::Unanswered);
+    require(is_refused || fault.is_some() && (invalid.is_some() || is_unusable))?;
+    let rule = invalid.and_then(|_| rules::behind_drop(case, case.trip)).and_then(rules::sole);
+    let effect = match (case.symptom, rule) {
+        (_, Some(rule)) => {
+            format!("Conntrack called it INVALID, so {} dropped it", rules::name(rule))
+        }
+        _ if invalid.is_some() => "Conntrack called it INVALID, and netfilter dropped it".into(),
+        _ if is_refused => format!("It was dropped for that {}", case.at(case.last())),
+        (Symptom::WrongSource, _) => "Conntrack called it INVALID, so NAT was not undone".into(),
+        _ => format!("Its receiver in {} discards such a packet", case.place(case.last().place())),
     };
     let summary = format!(
-        "{} arrived {} with a bad {layer} checksum. {effect}",
+        "{} arrived {} with a bad {layer}checksum. {effect}",
         case.packet(came),
         case.at(came)
     );
-    let sender = came.outer_tuple().src.ip();
-    let draft = Draft::new(
-        is_refused || is_invalid,
-        format!("bad {layer} checksum from {sender}"),
-        summary,
-    )
-    .and(fault.map(|fault| format!("the {layer} checksum field {fault}")))
-    .because(case.fate());
+    let headline = format!("bad {layer}checksum from {}", came.outer_tuple().src.ip());
+    let draft = Draft::new(case.symptom != Symptom::Unanswered, headline, summary);
+    Some(draft.and(fault.map(|fault| format!("the {layer}checksum field {fault}"))))
+}
+
+fn bad_in_tunnel(case: &Case, is_outer: bool) -> Option<Draft> {
+    let (came, [outer, inner]) = arrival(case, true)?;
+    require(case.last().tunnel().is_some() == is_outer)?;
+    let (layer, fault) = if is_outer { ("outer ", outer) } else { ("inner ", inner) };
+    let (draft, sender) = (arrived_bad(case, came, layer, fault)?, came.outer_tuple().src.ip());
     Some(match offloading(case) {
         Some(Offloading { evidence, command: Some(command) }) => draft.and(evidence).fix(TURN_OFF).run([command]),
         Some(Offloading { evidence, .. }) if !evidence.is_empty() => {
@@ -114,6 +117,23 @@ fn bad_checksum(case: &Case, is_outer: bool) -> Option<Draft> {
         _ => draft.fix(format!("{TURN_OFF}. On {sender}, run `ethtool -K DEVICE {FEATURE} off`")),
     })
 }
+
+pub const BAD: Cause = Cause {
+    name: "bad-checksum",
+    title: "the packet arrived with a bad TCP or UDP checksum, outside any tunnel",
+    happens: "The sender left the checksum to a card that did not finish it, or something on the \
+              way changed the packet without correcting it.",
+    evidence: "The kernel dropped it for that, or the checksum does not match the captured bytes. \
+               A `ctstate INVALID` rule that did the dropping is named as the effect.",
+    remedy: "Turn checksum offload off on the sender, and look for a program that rewrites packets.",
+    diagnose: |case| {
+        let (came, [_, fault]) = arrival(case, false)?;
+        Some(arrived_bad(case, came, "", fault)?.fix(format!(
+            "try `ethtool -K DEVICE tx off` on the sender, and look for a tc program or middlebox that rewrites packets before {}",
+            came.seen.device.name
+        )))
+    },
+};
 
 const REMEDY: &str = "Run `ethtool -K DEVICE tx-checksum-ip-generic off` for the tunnel device on \
                               every node. For Calico, set ChecksumOffloadBroken=true.";
@@ -126,7 +146,7 @@ pub const OUTER: Cause = Cause {
     evidence: "The outer packet arrived with a bad checksum and was dropped. With the sender's \
                recording too, the finding names its tunnel device, offload state and driver.",
     remedy: REMEDY,
-    diagnose: |case| bad_checksum(case, true),
+    diagnose: |case| bad_in_tunnel(case, true),
 };
 
 pub const INNER: Cause = Cause {
@@ -137,7 +157,7 @@ pub const INNER: Cause = Cause {
     evidence: "The checksum was checked against the captured bytes on arrival. A `ctstate INVALID` \
                rule that did the dropping is named as the effect, not the cause.",
     remedy: REMEDY,
-    diagnose: |case| bad_checksum(case, false),
+    diagnose: |case| bad_in_tunnel(case, false),
 };
 
 pub const OFFLOAD_SUSPECTED: Cause = Cause {

@@ -241,9 +241,7 @@ fn predates_service(case: &Case) -> Option<Draft> {
         case.packet(case.trip.first()),
         where_new_flows_go(port)
     );
-    // The rules' counters cannot vouch for a rule that no packet has met yet.
-    let is_proven = rule.is_some() || case.has_probe(place.node, "__nf_conntrack_confirm");
-    let draft = Draft::new(is_proven, "old conntrack entry skips the Service's DNAT", summary)
+    let draft = Draft::proven( "old conntrack entry skips the Service's DNAT", summary)
         .because(format!("the entry expects the reply {}, with no DNAT", at.conntrack()?.reply))
         .and(rule.map(|rule| format!("a new flow would be translated by {}", rules::name(rule))))
         .because(case.fate());

@@ -140,8 +140,15 @@ fn no_reply(case: &Case) -> Option<Draft> {
     };
     let blind = (!last.is_plain() && !case.has_probe(last.node, "kfree_skb"))
         .then(|| "drops could not be traced on this node".into());
-    let draft = Draft::likely(format!("no reply; last seen{}", on_device(last)), summary)
-        .because(case.attempts())
-        .and(blind);
+    let draft = Draft::likely(
+        if last.seen.device.name.is_empty() {
+            "no reply".into()
+        } else {
+            format!("no reply; last seen{}", on_device(last))
+        },
+        summary,
+    )
+    .because(case.attempts())
+    .and(blind);
     Some(draft.fix(next))
 }

@@ -3,7 +3,7 @@
 use super::prelude::*;
 
 fn translated_to_itself<'a>(case: &Case<'a>) -> Option<&'a Sighting> {
-    require(case.is_request() && case.flow.backend()?.ip() == case.flow.asked().src.ip())?;
+    require(case.flow.backend()?.ip() == case.flow.asked().src.ip())?;
     case.flow.translation()
 }
 
@@ -20,7 +20,7 @@ pub const DISABLED: Cause = Cause {
 
 fn disabled(case: &Case) -> Option<Draft> {
     let place = translated_to_itself(case)?.place();
-    let came = case.trip.within(place).find(|at| at.is_receive())?;
+    let came = case.trip.within(place).find(|at| at.is_receive() && case.is_request())?;
     let port = case.link(came).filter(|port| port.hairpin == Some(false))?;
     let bridge = case.namespace(place)?.link(port.master?)?;
     let went_back = |at: &Sighting| at.is_transmit() && at.seen.device.index == port.index;
@@ -62,7 +62,11 @@ pub const NOT_MASQUERADED: Cause = Cause {
 
 fn not_masqueraded(case: &Case) -> Option<Draft> {
     let place = translated_to_itself(case)?.place();
-    let went = case.trip.within(place).rfind(|at| at.is_transmit())?;
+    // Over IPv6 the pod takes the request, and it is the reply that goes wrong.
+    let request = if case.is_request() { case.trip } else { case.flow.first_request()? };
+    let went = request.within(place).rfind(|at| at.is_transmit())?;
+    let is_back = request.last().place() != place || request.fatal_drop().is_none();
+    require(is_back && case.link(went).is_some_and(|link| link.kind != "bridge"))?;
     let address = went.tuple().src.ip();
     require(address == went.tuple().dst.ip() && case.local_owner(place, address).is_none())?;
     let summary = format!(

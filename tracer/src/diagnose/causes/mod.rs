@@ -29,6 +29,8 @@ pub const IN_ORDER: &[&Cause] = &[
     // A bad checksum makes a packet INVALID, which leads to drops and to replies that skip NAT.
     &checksum::OUTER,
     &checksum::INNER,
+    &checksum::BAD,
+    &hairpin::NOT_MASQUERADED,
     &reply::SERVER_WRONG_SOURCE,
     &tc::REDIRECT,
     &reply::BRIDGED_PAST_NAT,
@@ -53,9 +55,9 @@ pub const IN_ORDER: &[&Cause] = &[
     &entry::PREDATES_SERVICE,
     &service::RULES_MISSING,
     &hairpin::DISABLED,
-    &hairpin::NOT_MASQUERADED,
     &routing::FORWARDING_DISABLED,
     &routing::MARK_SELECTS_WRONG_TABLE,
+    &beyond::NOT_MASQUERADED,
     &tunnel::PORT_MISMATCH,
     &tunnel::VNI_MISMATCH,
     &tunnel::WRONG_PEER,
@@ -77,7 +79,6 @@ pub const IN_ORDER: &[&Cause] = &[
     // From here on, the packet's end was not seen.
     &beyond::LOST_BETWEEN_NODES,
     &checksum::OFFLOAD_SUSPECTED,
-    &beyond::NOT_MASQUERADED,
     &beyond::LEFT_NODE_UNANSWERED,
     &general::REFUSED,
     &general::NO_REPLY,
@@ -170,7 +171,7 @@ pub const FAMILIES: &[Family] = &[
     },
     Family {
         name: "Anything else",
-        causes: &[&general::PACKET_DROPPED, &general::REFUSED, &general::NO_REPLY],
+        causes: &[&checksum::BAD, &general::PACKET_DROPPED, &general::REFUSED, &general::NO_REPLY],
     },
 ];
 

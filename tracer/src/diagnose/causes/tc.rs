@@ -80,7 +80,7 @@ impl<'a> Hook<'a> {
             true => format!("bpftool net show dev {device}"),
             false => format!("tc filter show dev {device} {}", self.direction()),
         };
-        lines.push(format!("list it with: {}", case.command(self.at.place(), command)));
+        lines.push(format!("list it with `{}`", case.command(self.at.place(), command)));
         lines
     }
 }

@@ -171,7 +171,15 @@ fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) ->
     // A drop for want of a neighbour comes three seconds late, so there is reason to wait.
     let has_left = flow.trips_of(Role::Request).all(|trip| trip.last().is_transmit());
     let is_waiting = !has_left && clock.now < clock.deadline(flow.began());
-    Outcome { is_waiting, ..Outcome::unknown(ONE_WAY, None) }
+    let suspect_from = flow.began() + FELT;
+    let is_overdue = clock.is_ending || suspect_from <= clock.now;
+    let suspect = (is_overdue && flow.has_opening())
+        .then_some(Trouble { trip: 0, symptom: Symptom::Unanswered });
+    Outcome {
+        is_waiting,
+        suspect,
+        ..Outcome::unknown(ONE_WAY, (!is_overdue).then_some(suspect_from))
+    }
 }
 
 fn got_through(trip: &Trip, wait: Wait, side: &ClientSide) -> bool {

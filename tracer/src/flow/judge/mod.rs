@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::reply::{ClientSide, Source, is_complete};
 use crate::model::flow::{Flow, Symptom, Trouble};
 use crate::model::report::Verdict;
-use crate::model::trip::{Role, Trip};
+use crate::model::trip::{Role, Sighting, Trip};
 use crate::model::{Protocol, Timestamp};
 
 /// A packet that has not been seen for this long has gone as far as it will.
@@ -55,6 +55,8 @@ pub struct Outcome {
     pub is_waiting: bool,
     /// The failure is sure enough to be shown before the verdict is final.
     pub is_evident: bool,
+    /// A datagram that is not known to have arrived. Its flow has failed only if a cause is proven.
+    pub suspect: Option<Trouble>,
 }
 
 pub const BEGAN_BEFORE: &str = "it began before the trace did";
@@ -73,6 +75,7 @@ impl Outcome {
             until,
             is_waiting: false,
             is_evident: false,
+            suspect: None,
         }
     }
 
@@ -80,7 +83,7 @@ impl Outcome {
         Self { note: Some(note), ..Self::new(Verdict::Unknown, until) }
     }
 
-    fn failed(trouble: Trouble, until: Option<Timestamp>) -> Self {
+    pub fn failed(trouble: Trouble, until: Option<Timestamp>) -> Self {
         Self { trouble: Some(trouble), ..Self::new(Verdict::Failed, until) }
     }
 
@@ -173,6 +176,10 @@ fn defect(flow: &Flow, side: Option<&ClientSide>, trip: &Trip) -> Option<Symptom
         Some(Symptom::WrongSource)
     } else if trip.fatal_drop().is_some() {
         Some(Symptom::Dropped)
+    } else if trip.last().is_delivery()
+        && trip.within(trip.last().place()).any(Sighting::is_corrupt)
+    {
+        Some(Symptom::Corrupt)
     } else if !is_complete(flow, trip) {
         Some(Symptom::Incomplete)
     } else {

@@ -55,7 +55,12 @@ impl<'a> Search<'a, '_> {
                 let later = by_counters(self.count(reach.shadowed)?);
                 let moves_on = first.hits.is_empty()
                     || (first.rewritten && later.agreed && !later.hits.is_empty());
-                Narrowed { agreed: false, ..if moves_on { later } else { first } }
+                let found = if moves_on { later } else { first };
+                // A refusal passes the legacy tables itself, which hides the site from the kprobe.
+                let is_refusal = |hit: &Hit| {
+                    hit.table.is_legacy() && hit.action == Action::Reject && hit.certain
+                };
+                Narrowed { agreed: found.agreed && found.hits.iter().all(is_refusal), ..found }
             }
         };
         // A dump that a commit tore may lack rules, which matters unless the kernel named one.

@@ -18,18 +18,20 @@ pub fn write(
 ) -> io::Result<()> {
     let Some(root) = report.findings.first() else { return Ok(()) };
     heading(out, page, report, root)?;
-    let (ends, question) = (brief::ends(report, Detail::All), brief::question(report));
-    match ends.split_once(" via ").filter(|_| length(&ends) > page.width()) {
-        Some((asked, backend)) => {
-            page.wrap(out, "", 0, asked)?;
-            page.wrap(out, "", 0, &format!("via {backend}  {question}"))?;
+    let ends = printable(&brief::ends(report, Detail::All))
+        .replace(" → ", "\n→ ")
+        .replace(" via ", "\nvia ");
+    let question = format!(" {}", brief::question(report));
+    let mut lines: Vec<String> = Vec::new();
+    for part in ends.split('\n').chain([question.trim_end()]).filter(|part| !part.is_empty()) {
+        match lines.last_mut() {
+            Some(line) if length(line) + 1 + length(part) <= page.width() => {
+                line.extend([" ", part])
+            }
+            _ => lines.push(part.trim_start().into()),
         }
-        None if length(&ends) + 2 + length(&question) > page.width() && !question.is_empty() => {
-            page.wrap(out, "", 0, &ends)?;
-            page.wrap(out, "", 0, &question)?;
-        }
-        None => page.wrap(out, "", 0, &format!("{ends}  {question}"))?,
     }
+    lines.iter().try_for_each(|line| page.wrap(out, "", 0, line))?;
     timeline::write(out, page, report, every_packet)?;
     report.findings.iter().try_for_each(|finding| reasoning(out, page, finding))
 }

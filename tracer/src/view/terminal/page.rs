@@ -90,12 +90,44 @@ pub fn length(text: &str) -> usize {
 /// Never empty. A word is never broken, so that it can be searched for and copied.
 fn lines(text: &str, room: usize) -> Vec<String> {
     let mut lines: Vec<String> = Vec::new();
-    for word in text.split(' ') {
+    for piece in pieces(text, room) {
         match lines.last_mut() {
-            Some(line) if line.is_empty() => line.push_str(word),
-            Some(line) if length(line) + 1 + length(word) <= room => line.extend([" ", word]),
-            _ => lines.push(word.into()),
+            Some(line) if line.is_empty() => line.push_str(&piece),
+            Some(line) if length(line) + 1 + length(&piece) <= room => line.extend([" ", &piece]),
+            _ => lines.push(piece),
         }
     }
     lines
+}
+
+/// The words, but a `command` stays in one piece, and so does "a → b" where it fits.
+fn pieces(text: &str, room: usize) -> Vec<String> {
+    let has_commands = text.matches('`').count().is_multiple_of(2);
+    let (mut pieces, mut words) = (Vec::<String>::new(), text.split(' ').peekable());
+    while let Some(word) = words.next() {
+        let fits = |piece: &str, next: &str| length(piece) + 3 + length(next) <= room;
+        match pieces.last_mut() {
+            Some(open) if has_commands && !open.matches('`').count().is_multiple_of(2) => {
+                open.extend([" ", word])
+            }
+            Some(from) if word == "→" && words.peek().is_some_and(|to| fits(from, to)) => {
+                from.extend([" → "].into_iter().chain(words.next()));
+            }
+            _ => pieces.push(word.into()),
+        }
+    }
+    pieces
+}
+
+#[cfg(test)]
+mod tests {
+    use super::lines;
+
+    #[test]
+    fn a_command_is_never_broken_and_a_pair_of_addresses_only_if_it_must_be() {
+        assert_eq!(lines("see `ip route show` now", 8), ["see", "`ip route show`", "now"]);
+        assert_eq!(lines("sent a:1 → b:2", 10), ["sent", "a:1 → b:2"]);
+        assert_eq!(lines("sent a:1 → b:2", 8), ["sent a:1", "→ b:2"]);
+        assert_eq!(lines("a stray ` mark", 7), ["a stray", "` mark"]);
+    }
 }

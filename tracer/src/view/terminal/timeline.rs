@@ -12,7 +12,6 @@ const OPENING: usize = 2;
 const BEFORE_FAULT: usize = 2;
 const AFTER_FAULT: usize = 3;
 const WIDEST_PLACE: usize = 22;
-const TIME: usize = 9;
 
 struct Table<'a> {
     page: Page,
@@ -20,6 +19,7 @@ struct Table<'a> {
     has_many_nodes: bool,
     /// The widths of the place, device and event columns.
     widths: [usize; 3],
+    time_width: usize,
 }
 
 pub fn write(
@@ -34,11 +34,11 @@ pub fn write(
         fault.is_some_and(|fault| at + BEFORE_FAULT >= fault && at <= fault + AFTER_FAULT)
     };
     let is_shown = |at: usize| every_packet || at < OPENING || is_near_fault(at);
-    let table = Table::new(page, report);
+    let table = Table::new(page, report, every_packet);
     let mut expanded: Vec<&[Step]> = Vec::new();
     let numbers: Vec<usize> = (0..packets.len()).collect();
     for run in numbers.chunk_by(|&a, &b| is_shown(a) == is_shown(b)) {
-        if !is_shown(run[0]) {
+        if !is_shown(run[0]) && run.len() > 1 {
             let count = crate::view::counted(run.len() as u64, "more packet");
             writeln!(out, "  {}", page.paint(FAINT, format!("{count} (--timelines shows them)")))?;
             continue;
@@ -58,6 +58,10 @@ pub fn write(
     Ok(())
 }
 
+fn millis(step: &Step) -> String {
+    format!("{:.3}", step.offset.as_secs_f64() * 1000.0)
+}
+
 fn is_same_way(earlier: &[Step], later: &[Step]) -> bool {
     fn way(steps: &[Step]) -> impl Iterator<Item = impl PartialEq + '_> {
         let moves = steps.iter().filter(|step| {
@@ -69,10 +73,18 @@ fn is_same_way(earlier: &[Step], later: &[Step]) -> bool {
 }
 
 impl<'a> Table<'a> {
-    fn new(page: Page, report: &'a Report) -> Self {
+    fn new(page: Page, report: &'a Report, every_packet: bool) -> Self {
         let steps = &report.timeline;
         let has_many_nodes = steps.iter().any(|step| step.node != steps[0].node);
-        let mut table = Self { page, report, has_many_nodes, widths: [0; 3] };
+        // Until the fault, the packets that are shown in full come early.
+        let in_full = steps
+            .iter()
+            .position(|step| step.fault)
+            .filter(|_| !every_packet)
+            .map_or(steps.len(), |at| at + 1);
+        let time_width =
+            steps[..in_full].iter().map(|step| millis(step).len()).max().unwrap_or(0) + 1;
+        let mut table = Self { page, report, has_many_nodes, widths: [0; 3], time_width };
         let widest = |of: &dyn Fn(&Step) -> usize| steps.iter().map(of).max().unwrap_or(0);
         table.widths = [
             widest(&|step| length(&table.place(step))),
@@ -129,7 +141,7 @@ impl<'a> Table<'a> {
             let place = self.place(step);
             let shown_place = if place == previous { "" } else { &place };
             let cells = [shown_place, &printable(&step.device), step.event.label()];
-            let mut row = format!("{:TIME$.3} ms  ", step.offset.as_secs_f64() * 1000.0);
+            let mut row = format!("{:>1$} ms  ", millis(step), self.time_width);
             for (cell, width) in cells.into_iter().zip(self.widths).filter(|&(_, width)| width > 0)
             {
                 row.push_str(&format!("{cell:width$}  "));
@@ -145,18 +157,26 @@ impl<'a> Table<'a> {
             let lead = format!("{} {row}", if step.fault { '✗' } else { ' ' });
             let indent = length(&lead);
             let lead = if detail.is_empty() { lead.trim_end() } else { &lead };
-            let (beside, below) = (self.page.width().saturating_sub(indent), TIME + 7);
+            let (beside, below) = (self.page.width().saturating_sub(indent), self.time_width + 7);
             if length(&detail) > beside && beside < self.page.width() / 3 {
                 writeln!(out, "{}", self.page.paint(style, lead.trim_end()))?;
                 self.page.wrap_styled(out, &" ".repeat(below), below, &detail, style)?;
             } else {
-                self.page.wrap_styled(
-                    out,
-                    &self.page.paint(style, lead),
-                    indent,
-                    &detail,
-                    style,
-                )?;
+                // "is" and "should be" are compared more easily one above the other.
+                let halves = detail
+                    .split_once(", should be ")
+                    .filter(|_| step.fault && length(&detail) > beside);
+                let first = halves.map_or(&*detail, |(is, _)| is);
+                self.page.wrap_styled(out, &self.page.paint(style, lead), indent, first, style)?;
+                if let Some((_, right)) = halves {
+                    self.page.wrap_styled(
+                        out,
+                        &" ".repeat(indent),
+                        indent,
+                        &format!("should be {right}"),
+                        style,
+                    )?;
+                }
             }
             previous = place;
         }
