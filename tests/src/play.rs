@@ -1,5 +1,6 @@
 //! Plays one case: fault, trace, judgement, fix, and a second trace.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -37,6 +38,8 @@ pub struct Play<'a> {
     pub stage: Stage,
     /// What `--verbose` prints.
     pub log: Mutex<String>,
+    /// The causes that were found, each with its certainty.
+    pub found: Mutex<BTreeSet<String>>,
 }
 
 impl Play<'_> {
@@ -52,6 +55,8 @@ impl Play<'_> {
                 judge.alone(node, trace).with_context(|| format!("node{} alone", node + 1))?;
             }
             judge.whole(whole)?;
+            let findings = whole.flows.iter().flat_map(|flow| &flow.findings);
+            self.found.lock().unwrap().extend(findings.map(|it| format!("{}, {}", it.cause, it.certainty)));
         }
         if self.case.fix.is_none() {
             return Ok(());

@@ -43,13 +43,17 @@ fn run_one(scenario: &Scenario, settings: &Settings, tally: &Mutex<Tally>) {
         return;
     }
     let (result, log) = scenario
-        .with_play(settings, |play| (play.run(), play.log.lock().unwrap().clone()))
+        .with_play(settings, |play| {
+            let found = play.run().map(|()| play.found.lock().unwrap().clone());
+            (found, play.log.lock().unwrap().clone())
+        })
         .unwrap_or_else(|error| (Err(error), String::new()));
     let seconds = start.elapsed().as_secs_f32();
     let mut tally = tally.lock().unwrap();
     match result {
-        Ok(()) => {
-            println!("{log}pass  {name}  ({seconds:.1} s)");
+        Ok(found) => {
+            let found: String = found.iter().flat_map(|finding| ["  ", finding]).collect();
+            println!("{log}pass  {name}  ({seconds:.1} s){found}");
             tally.passed += 1;
         }
         Err(error) => {

@@ -61,7 +61,8 @@ impl Scenario {
         let (lab, case) = self.plan(settings.seed, &tag);
         let stage = Stage::new(&tag)?;
         let name = &self.name;
-        Ok(work(&Play { name, settings, lab: &lab, case: &case, stage, log: Default::default() }))
+        let (log, found) = Default::default();
+        Ok(work(&Play { name, settings, lab: &lab, case: &case, stage, log, found }))
     }
 
     fn plan(&self, seed: u64, tag: &str) -> (Lab, Case) {

@@ -70,13 +70,14 @@ fn swallowed(lab: &mut Lab) -> Case {
     pod_to_service(lab, Card::Swallows, merged).fix(offload_off(&lab.first_node()))
 }
 
-/// With no ping to compare with, one node's trace has no ground to suspect the offload.
+/// With no ping, one node's trace has no ground to suspect the offload, and a merge has no packet
+/// by which to align the clocks.
 fn swallowed_without_contrast(lab: &mut Lab) -> Case {
     let (near, far) = (lab.first_node(), lab.last_node());
     let web = lab.pod(&near, "web");
     let (_, app) = lab.app(&far);
     Case::fault(near.fit_card(Card::Swallows))
-        .attempt(web.get(app.target()), TimesOut, lost())
+        .attempt(web.get(app.target()), TimesOut, lost().likely())
         .alone(&near, Expect::failed(VAGUE[1]).proven_or_likely().naming(&[&near.device]))
         .fix(offload_off(&near))
 }

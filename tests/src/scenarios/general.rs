@@ -1,6 +1,9 @@
 //! Failures outside the catalogue, several at once, and none at all for a long time.
 
+use std::time::Duration;
+
 use anyhow::ensure;
+use socket2::{Domain, Socket, Type};
 
 use super::filter::Policy;
 use super::healthy::everything;
@@ -12,6 +15,13 @@ pub fn add(all: &mut Catalogue) {
     all.add("general/queue-drop", &[ROUTED, BRIDGED.ipv6()], queue_drop);
     all.add("general/ttl-expired", &[ROUTED], ttl_expired);
     all.add("general/no-reply", &[ROUTED], no_reply);
+    all.add("general/refused-from-afar", &[ROUTED], refused_from_afar);
+    all.add("general/late-reply", &[ROUTED], late_reply);
+    all.add("general/bad-checksum-invalid", &[ROUTED], bad_checksum);
+    all.add("general/bad-checksum-at-socket", &[ROUTED], |lab| {
+        lab.drops_invalid = false;
+        bad_checksum(lab)
+    });
     all.add("general/two-faults", &[BRIDGED], two_faults);
     all.add("general/risky-settings-are-not-the-cause", &[BRIDGED.vxlan()], risky_settings);
     all.add("healthy/soak", &[BRIDGED], soak);
@@ -53,6 +63,42 @@ fn no_reply(lab: &mut Lab) -> Case {
     Case::fault(lab.iptables(&unseen, "filter", "-I INPUT -p udp -j DROP"))
         .attempt(web.lookup(dns.target()), TimesOut, expect)
         .fix(lab.iptables(&unseen, "filter", "-F INPUT"))
+}
+
+fn refused_from_afar(lab: &mut Lab) -> Case {
+    let web = lab.pod(&lab.first_node(), "web");
+    let closed = lab.outside.at(lab.dice.port());
+    Case::healthy().attempt(web.get(closed), Refused, Expect::failed("refused").naming(&[&closed, &"reset"]))
+}
+
+fn late_reply(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, pod) = (lab.pod(&node, "web"), Pod { port: 53, ..lab.pod(&node, "dns") });
+    let target = lab.dns_service(&[&pod]).target();
+    let client = Client::new(&web, Udp, target, "an impatient lookup", move |turn: Turn| {
+        let (server, mut query) = (pod.udp_listener(turn.patience)?, [0; 512]);
+        udp_socket(target, 0, turn.patience)?.send_to(&dns::query(dns::NAME, dns::A), target)?;
+        let (length, peer) = server.recv_from(&mut query)?;
+        std::thread::sleep(Duration::from_secs(1));
+        server.send_to(&dns::error_reply(&query[..length], 0), peer)?;
+        Ok(Slow)
+    });
+    Case::healthy().attempt(client, Slow, Expect::failed("late-reply").naming(&[&"closed"]))
+}
+
+/// The datagram is long enough for the kernel to put off checking it until it is read.
+fn bad_checksum(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, port) = (lab.pod(&node, "web"), lab.dice.port());
+    let target = lab.dns(&node).0.endpoint();
+    let client = Client::new(&web, Udp, target, "a damaged query", move |_: Turn| {
+        let query = dns::query(&format!("{}.{}", "x".repeat(60), dns::NAME), dns::A);
+        let header = [port, target.port(), 8 + query.len() as u16, 0xbad].map(u16::to_be_bytes);
+        let raw = Socket::new(Domain::IPV4, Type::RAW, Some(socket2::Protocol::UDP))?;
+        raw.send_to(&[header.as_flattened(), &query].concat(), &target.into())?;
+        Ok(TimesOut)
+    });
+    Case::healthy().attempt(client, TimesOut, Expect::failed("bad-checksum").naming(&[&"0x0bad"]))
 }
 
 fn two_faults(lab: &mut Lab) -> Case {

@@ -32,9 +32,8 @@ fn truncated(lab: &mut Lab) -> Case {
     let web = lab.pod(&node, "web");
     let (_, dns) = lab.dns(&node);
     let rule = "FORWARD -p tcp --dport 53 -j DROP";
-    let mut client = web.dig_for(dns.target(), &format!("+bufsize=512 TXT {}", dns::LARGE_NAME));
     // The exchange over UDP is as it should be; it is the retry that fails.
-    client.protocol = Tcp;
+    let client = web.dig_for(dns.target(), &format!("+bufsize=512 TXT {}", dns::LARGE_NAME)).over(Tcp);
     let expect = Expect::failed("dns-truncated-tcp-blocked").proven_or_likely().naming(&[
         &dns::LARGE_NAME,
         &"TCP",

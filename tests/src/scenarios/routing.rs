@@ -11,6 +11,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("routing/mark-selects-wrong-table", &[ROUTED, ROUTED.ipv6()], mark_selects_wrong_table);
     all.add("routing/not-masqueraded", &[BRIDGED, ROUTED.ipv6()], not_masqueraded);
     all.add("routing/no-neighbour", &[BRIDGED, BRIDGED.ipv6()], no_neighbour);
+    all.add("routing/stale-neighbour", &[BRIDGED], stale_neighbour);
     all.add("routing/no-next-hop", &[ROUTED.two_nodes()], no_next_hop);
     all.add("routing/neighbour-table-full", &[ROUTED, ROUTED.ipv6()], neighbour_table_full);
     all.add("routing/left-unanswered", &[BRIDGED, ROUTED.ipv6()], left_unanswered);
@@ -124,6 +125,18 @@ fn no_neighbour(lab: &mut Lab) -> Case {
         lab.await_path(&node, &absent),
         absent.serve(Server::App, absent.port),
     ])
+}
+
+/// A new pod has the address of an old one, and the node still has the old one's MAC address.
+fn stale_neighbour(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((pod, dns), old) = (lab.dns(&node), lab.dice.mac());
+    let entry = format!("{} dev {}", pod.address, node.bridge);
+    let expect = Expect::failed("neighbour-stale").naming(&[&old, &pod.address, &node.bridge]);
+    Case::fault(node.ip(format!("neighbour replace {entry} lladdr {old}")))
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .printed_fix(node.ip(format!("neighbour del {entry}")))
 }
 
 /// The route to the other node's pods goes by an address that nobody has.

@@ -21,8 +21,9 @@ pub fn add(all: &mut Catalogue) {
     all.add("service/stale-entry", &[BRIDGED, ROUTED.nftables(), BRIDGED.ipv6()], stale_entry);
     all.add("service/stale-entry", &[BRIDGED.ipvs()], stale_entry);
     all.add("service/entry-predates-service", &[BRIDGED, ROUTED.ipv6()], entry_predates_service);
+    all.add("service/entry-predates-one-way-udp", &[ROUTED], entry_predates_one_way_udp);
     all.add("service/hairpin-disabled", &[BRIDGED, BRIDGED.ipv6()], hairpin_disabled);
-    all.add("service/hairpin-not-masqueraded", &[BRIDGED, ROUTED], hairpin_not_masqueraded);
+    all.add("service/hairpin-not-masqueraded", &[BRIDGED, ROUTED, ROUTED.ipv6()], hairpin_not_masqueraded);
 }
 
 pub fn without_endpoints(lab: &Lab, service: &Service) -> Expect {
@@ -149,6 +150,18 @@ fn entry_predates_service(lab: &mut Lab) -> Case {
         .printed_fix(node.run(format!("conntrack -D -p udp --orig-dst {}", dns.address)))
 }
 
+/// Silence is no failure of plain UDP, but a datagram that provably went astray is.
+fn entry_predates_one_way_udp(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, app) = lab.app(&node);
+    let client = web.echo_from(lab.dice.port(), app.target(), 40);
+    let expect = Expect::failed("entry-predates-service").naming(&[&app.address]);
+    Case::fault([lab.sync(&app.unknown()), first_use(&node, &client, TimesOut), lab.sync(&app)])
+        .attempt(client, TimesOut, expect)
+        .printed_fix(node.run(format!("conntrack -D -p udp --orig-dst {}", app.address)))
+}
+
 fn hairpin_disabled(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let (pod, app) = lab.app(&node);
@@ -159,7 +172,7 @@ fn hairpin_disabled(lab: &mut Lab) -> Case {
         .printed_fix(hairpin("on"))
 }
 
-/// The pod gets a packet from its own address, and drops it.
+/// The pod gets a packet from its own address. IPv4 drops it, and IPv6 answers it internally.
 fn hairpin_not_masqueraded(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let (pod, app) = lab.app(&node);
