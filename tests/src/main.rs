@@ -41,6 +41,9 @@ struct Options {
     /// Check only that each fault gives its symptom and each fix cures it, with no tracer
     #[arg(long)]
     untraced: bool,
+    /// Trace again after the fix only in the scenarios that match; the rest just run their clients
+    #[arg(long, value_name = "FILTER")]
+    retrace: Vec<String>,
     /// Copy the recordings to this folder
     #[arg(long, value_name = "FOLDER")]
     save: Option<PathBuf>,
@@ -84,9 +87,9 @@ fn run(options: Options) -> Result<bool> {
         Some(path) => std::path::absolute(path)?,
         None => std::env::current_exe()?.with_file_name("svctrace"),
     };
-    let Options { seed, verbose, untraced, save, .. } = options;
+    let Options { seed, verbose, untraced, retrace, save, .. } = options;
     ensure!(untraced || svctrace.is_file(), "no {}: run `cargo build`", svctrace.display());
-    let settings = Settings { svctrace, seed, verbose, untraced, save };
+    let settings = Settings { svctrace, seed, verbose, untraced, retrace, save };
     sys::isolate()?;
     if let Some(bench) = options.bench {
         return bench.run(&settings.svctrace).map(|()| true);

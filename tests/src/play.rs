@@ -26,6 +26,8 @@ pub struct Settings {
     pub verbose: bool,
     /// Check the staging alone: symptoms and fixes, with no tracer.
     pub untraced: bool,
+    /// If there are any, only the scenarios that match are traced again after the fix.
+    pub retrace: Vec<String>,
     /// Where to copy the recordings.
     pub save: Option<PathBuf>,
 }
@@ -56,7 +58,10 @@ impl Play<'_> {
             }
             judge.whole(whole)?;
             let findings = whole.flows.iter().flat_map(|flow| &flow.findings);
-            self.found.lock().unwrap().extend(findings.map(|it| format!("{}, {}", it.cause, it.certainty)));
+            self.found
+                .lock()
+                .unwrap()
+                .extend(findings.map(|it| format!("{}, {}", it.cause, it.certainty)));
         }
         if self.case.fix.is_none() {
             return Ok(());
@@ -159,7 +164,10 @@ impl Play<'_> {
     /// Runs the script under the tracers. The last trace is the whole one; any before it are those
     /// of the single nodes.
     pub fn round(&self, mended: bool) -> Result<Vec<Trace>> {
-        if self.settings.untraced {
+        let retrace = &self.settings.retrace;
+        let is_retraced =
+            retrace.is_empty() || retrace.iter().any(|it| crate::scenario::matches(self.name, it));
+        if self.settings.untraced || mended && !is_retraced {
             return self.perform(mended).map(|()| Vec::new());
         }
         let waits = !mended && self.case.attempts().any(|it| it.symptom == Symptom::TimesOut);

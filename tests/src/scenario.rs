@@ -43,7 +43,7 @@ impl Catalogue {
 impl Scenario {
     /// A filter is part of a name. One that ends in `$` is its end.
     pub fn matches(&self, filter: &str) -> bool {
-        format!("{}$", self.name).contains(filter)
+        matches(&self.name, filter)
     }
 
     pub fn needs(&self) -> Vec<Feature> {
@@ -70,4 +70,9 @@ impl Scenario {
         let case = (self.describe)(&mut lab);
         (lab, case)
     }
+}
+
+/// A filter is any part of a name, and a final `$` anchors it.
+pub fn matches(name: &str, filter: &str) -> bool {
+    format!("{name}$").contains(filter)
 }

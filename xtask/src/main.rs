@@ -10,6 +10,7 @@ mod guest;
 mod install;
 mod kubernetes;
 mod lab;
+mod matrix;
 mod paths;
 mod test;
 
@@ -36,7 +37,11 @@ enum Task {
         guest: Option<Series>,
     },
     /// Run every check: format, clippy, tests, and the scenarios here and in both guests
-    Test,
+    Test {
+        /// Run every scenario in both guests, rather than in one of them; takes twice as long
+        #[arg(long)]
+        everything: bool,
+    },
     /// Run scenarios on this machine's kernel
     Lab {
         /// Name filters and options, as `cargo xtask lab -- --help` lists them
@@ -92,7 +97,7 @@ enum Task {
 fn main() -> ExitCode {
     let result = match Task::parse() {
         Task::Demo { name, guest } => name.play(guest),
-        Task::Test => test::all(),
+        Task::Test { everything } => test::all(everything),
         Task::Bench { part } => bench::run(part),
         Task::Lab { args } => scenarios(None, &args),
         Task::Guest { kernel, args } => scenarios(Some(kernel), &args),

@@ -1,24 +1,22 @@
 //! Every check that the project has, cheapest first.
 
-use std::collections::BTreeSet;
 use std::process::Command;
-use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::Result;
 
 use crate::arch::Arch;
 use crate::command::{Run, command, is_root};
 use crate::dist::Profile;
-use crate::guest::{Guest, Series, bare};
+use crate::guest::bare;
 use crate::lab::Lab;
-use crate::{bpf, dist, install, kubernetes, paths};
+use crate::{bpf, dist, install, kubernetes, matrix, paths};
 
 /// What the tracer's own tests run.
 const TOOLS: &[install::Need] =
     &[("tshark", "tshark"), ("tcpdump", "tcpdump"), ("chromium", "chromium")];
 
-pub fn all() -> Result<()> {
+pub fn all(everything: bool) -> Result<()> {
     phase("format", format)?;
     phase("BPF objects", || bpf::check().and_then(|()| bpf::clippy()))?;
     phase("the report's script", script)?;
@@ -31,11 +29,11 @@ pub fn all() -> Result<()> {
     phase("the static binary alone", || {
         bare::check(&dist::binary::build(Profile::Dev, Arch::HOST)?, Arch::HOST)
     })?;
-    scenarios(&lab)?;
+    matrix::run(&lab, everything)?;
     phase("Kubernetes", || kubernetes::check(false, &[]))
 }
 
-fn phase<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub fn phase<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
     eprintln!("==> {name}");
     let start = Instant::now();
     let result = work()?;
@@ -82,64 +80,5 @@ fn unit_tests() -> Result<()> {
             test.args(["--config", "target.'cfg(unix)'.runner = 'sudo --preserve-env'"]);
         }
         test.run()
-    })
-}
-
-/// What became of the scenarios on one kernel.
-#[derive(Default)]
-struct Outcome {
-    passed: BTreeSet<String>,
-    failed: BTreeSet<String>,
-    skipped: BTreeSet<String>,
-    status: i32,
-}
-
-impl Outcome {
-    fn of(kernel: &str, run: impl FnOnce(&mut dyn FnMut(&str)) -> Result<i32>) -> Result<Self> {
-        let mut outcome = Self::default();
-        let status = run(&mut |line| {
-            println!("[{kernel}] {line}");
-            match line.split("  ").collect::<Vec<_>>()[..] {
-                ["pass", name, ..] => outcome.passed.insert(name.into()),
-                ["FAIL", name, ..] => outcome.failed.insert(format!("{name} on {kernel}")),
-                ["skip", name, ..] => outcome.skipped.insert(name.into()),
-                _ => false,
-            };
-        })?;
-        Ok(Self { status, ..outcome })
-    }
-}
-
-fn scenarios(lab: &Lab) -> Result<()> {
-    let here = || Outcome::of("local", |each_line| lab.run_here(&[], each_line));
-    let mut outcomes = vec![phase("scenarios on this kernel", here)?];
-    outcomes.extend(phase("scenarios in the guests", || in_guests(lab))?);
-
-    let total =
-        |set: fn(&Outcome) -> &BTreeSet<String>| outcomes.iter().flat_map(set).collect::<Vec<_>>();
-    let (passed, failed) = (total(|it| &it.passed), total(|it| &it.failed));
-    let skipped = total(|it| &it.skipped);
-    println!("{} passed, {} failed, {} skipped", passed.len(), failed.len(), skipped.len());
-    ensure!(outcomes.iter().all(|it| it.status == 0), "scenarios failed: {failed:#?}");
-    let nowhere: BTreeSet<_> = skipped.iter().filter(|name| !passed.contains(name)).collect();
-    ensure!(nowhere.is_empty(), "these scenarios ran on no kernel: {nowhere:#?}");
-    Ok(())
-}
-
-/// The guests run side by side, and share out the cores.
-fn in_guests(lab: &Lab) -> Result<Vec<Outcome>> {
-    let cores = thread::available_parallelism()?.get();
-    let cpus = (cores / Series::ALL.len()).clamp(1, 4);
-    let guests = Series::ALL.map(|series| Guest { cpus, ..Guest::new(series) });
-    guests.iter().try_for_each(Guest::prepare)?;
-    let args = [format!("--jobs={}", cpus + 1)];
-    let run =
-        |guest: &Guest| Outcome::of(guest.series.name(), |each| lab.run_in(guest, &args, each));
-    thread::scope(|scope| {
-        let running = guests.each_ref().map(|guest| scope.spawn(move || run(guest)));
-        running
-            .map(|it| it.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked"))))
-            .into_iter()
-            .collect()
     })
 }

@@ -68,7 +68,11 @@ fn no_reply(lab: &mut Lab) -> Case {
 fn refused_from_afar(lab: &mut Lab) -> Case {
     let web = lab.pod(&lab.first_node(), "web");
     let closed = lab.outside.at(lab.dice.port());
-    Case::healthy().attempt(web.get(closed), Refused, Expect::failed("refused").naming(&[&closed, &"reset"]))
+    Case::healthy().attempt(
+        web.get(closed),
+        Refused,
+        Expect::failed("refused").naming(&[&closed, &"reset"]),
+    )
 }
 
 fn late_reply(lab: &mut Lab) -> Case {

@@ -33,7 +33,8 @@ fn truncated(lab: &mut Lab) -> Case {
     let (_, dns) = lab.dns(&node);
     let rule = "FORWARD -p tcp --dport 53 -j DROP";
     // The exchange over UDP is as it should be; it is the retry that fails.
-    let client = web.dig_for(dns.target(), &format!("+bufsize=512 TXT {}", dns::LARGE_NAME)).over(Tcp);
+    let client =
+        web.dig_for(dns.target(), &format!("+bufsize=512 TXT {}", dns::LARGE_NAME)).over(Tcp);
     let expect = Expect::failed("dns-truncated-tcp-blocked").proven_or_likely().naming(&[
         &dns::LARGE_NAME,
         &"TCP",

@@ -23,7 +23,11 @@ pub fn add(all: &mut Catalogue) {
     all.add("service/entry-predates-service", &[BRIDGED, ROUTED.ipv6()], entry_predates_service);
     all.add("service/entry-predates-one-way-udp", &[ROUTED], entry_predates_one_way_udp);
     all.add("service/hairpin-disabled", &[BRIDGED, BRIDGED.ipv6()], hairpin_disabled);
-    all.add("service/hairpin-not-masqueraded", &[BRIDGED, ROUTED, ROUTED.ipv6()], hairpin_not_masqueraded);
+    all.add(
+        "service/hairpin-not-masqueraded",
+        &[BRIDGED, ROUTED, ROUTED.ipv6()],
+        hairpin_not_masqueraded,
+    );
 }
 
 pub fn without_endpoints(lab: &Lab, service: &Service) -> Expect {

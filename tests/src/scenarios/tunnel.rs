@@ -46,8 +46,11 @@ fn network_drops(lab: &Lab, from: &Node, matching: &str) -> (Step, Step) {
 fn filtered_by_the_network(lab: &mut Lab) -> Case {
     let (near, far) = (lab.first_node(), lab.last_node());
     let (fault, fix) = network_drops(lab, &near, &format!("udp dport {}", lab.tunnel.port));
-    let lost =
-        Expect::failed("lost-between-nodes").likely().naming(&[&near.name, &far.name, &lab.tunnel.port]);
+    let lost = Expect::failed("lost-between-nodes").likely().naming(&[
+        &near.name,
+        &far.name,
+        &lab.tunnel.port,
+    ]);
     let case = across(lab, fault, lost.clone()).options(everything(lab));
     case.attempt(lab.pods[0].ping(lab.pods[1].address), TimesOut, lost).fix(fix)
 }

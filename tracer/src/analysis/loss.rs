@@ -49,7 +49,7 @@ impl Losses {
         };
         if self.lost.touch(flow) || (!is_seen && self.shed.touch(flow)) {
             (outcome.verdict, outcome.note) = (Verdict::Unknown, Some(EVENTS_LOST));
-            (outcome.trouble, outcome.is_evident) = (None, false);
+            (outcome.trouble, outcome.suspect, outcome.is_evident) = (None, None, false);
         }
     }
 

@@ -44,7 +44,7 @@ pub struct Guest {
 
 impl Guest {
     pub fn new(series: Series) -> Self {
-        let time_limit = Duration::from_secs(40 * 60);
+        let time_limit = Duration::from_secs(120 * 60);
         Self {
             series,
             cpus: (std::thread::available_parallelism().map_or(1, usize::from) / 2).clamp(1, 4),
@@ -78,7 +78,7 @@ impl Guest {
             .args(["-serial", &format!("file:{}", console.display()), "-serial", "stdio"])
             .args([
                 "-append",
-                "console=ttyS0 quiet panic=-1 mitigations=off norandmaps svctrace_guest",
+                "console=ttyS0 quiet panic=-1 mitigations=off init_on_alloc=0 norandmaps svctrace_guest",
             ])
             .args(["-virtfs", &(share(Path::new("/"), "machine") + ",readonly=on")])
             .args(self.writable.iter().flat_map(|it| ["-virtfs".into(), share(it, "writable")]))

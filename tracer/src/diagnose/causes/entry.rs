@@ -241,7 +241,7 @@ fn predates_service(case: &Case) -> Option<Draft> {
         case.packet(case.trip.first()),
         where_new_flows_go(port)
     );
-    let draft = Draft::proven( "old conntrack entry skips the Service's DNAT", summary)
+    let draft = Draft::proven("old conntrack entry skips the Service's DNAT", summary)
         .because(format!("the entry expects the reply {}, with no DNAT", at.conntrack()?.reply))
         .and(rule.map(|rule| format!("a new flow would be translated by {}", rules::name(rule))))
         .because(case.fate());

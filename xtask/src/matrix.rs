@@ -1,0 +1,118 @@
+//! Runs the scenarios on this kernel and in the guests, and checks that each ran somewhere.
+//!
+//! Under emulation a scenario takes ten seconds, most of it in the BPF verifier. So unless
+//! everything is asked for, the guests share out what this kernel has run already.
+
+use std::collections::BTreeSet;
+use std::thread;
+
+use anyhow::{Result, anyhow, ensure};
+
+use crate::guest::{Guest, Series};
+use crate::lab::Lab;
+use crate::test::phase;
+
+/// The founding reports, which both guests always run.
+const FOUNDING: [&str; 5] = [
+    "reply/bridged-udp/",
+    "tunnel/inner-checksum/",
+    "tunnel/node-port-checksum/",
+    "tc/node-local-dns-dropped-",
+    "service/no-udp-endpoints/bridged",
+];
+
+/// What became of the scenarios on one kernel.
+#[derive(Default)]
+struct Outcome {
+    passed: BTreeSet<String>,
+    failed: BTreeSet<String>,
+    skipped: BTreeSet<String>,
+    status: i32,
+}
+
+impl Outcome {
+    fn of(kernel: &str, run: impl FnOnce(&mut dyn FnMut(&str)) -> Result<i32>) -> Result<Self> {
+        let mut outcome = Self::default();
+        let status = run(&mut |line| {
+            println!("[{kernel}] {line}");
+            match line.split("  ").collect::<Vec<_>>()[..] {
+                ["pass", name, ..] => outcome.passed.insert(name.into()),
+                ["FAIL", name, ..] => outcome.failed.insert(format!("{name} on {kernel}")),
+                ["skip", name, ..] => outcome.skipped.insert(name.into()),
+                _ => false,
+            };
+        })?;
+        Ok(Self { status, ..outcome })
+    }
+}
+
+pub fn run(lab: &Lab, everything: bool) -> Result<()> {
+    let here = || Outcome::of("local", |each_line| lab.run_here(&[], each_line));
+    let local = phase("scenarios on this kernel", here)?;
+    ensure!(local.status == 0, "scenarios failed: {:#?}", local.failed);
+    let share = |guest| if everything { Vec::new() } else { share(&local, guest) };
+    let mut outcomes = phase("scenarios in the guests", || in_guests(lab, share))?;
+    outcomes.push(local);
+
+    let total =
+        |set: fn(&Outcome) -> &BTreeSet<String>| outcomes.iter().flat_map(set).collect::<Vec<_>>();
+    let (passed, failed) = (total(|it| &it.passed), total(|it| &it.failed));
+    let skipped = total(|it| &it.skipped);
+    println!("{} passed, {} failed, {} skipped", passed.len(), failed.len(), skipped.len());
+    ensure!(outcomes.iter().all(|it| it.status == 0), "scenarios failed: {failed:#?}");
+    let nowhere: BTreeSet<_> = skipped.iter().filter(|name| !passed.contains(name)).collect();
+    ensure!(nowhere.is_empty(), "these scenarios ran on no kernel: {nowhere:#?}");
+    Ok(())
+}
+
+/// The guests run side by side, and share out the cores.
+fn in_guests(lab: &Lab, share: impl Fn(usize) -> Vec<String>) -> Result<Vec<Outcome>> {
+    let guests = Series::ALL.map(Guest::new);
+    guests.iter().try_for_each(Guest::prepare)?;
+    thread::scope(|scope| {
+        let start = |(number, guest): (usize, Guest)| {
+            let args = [vec![format!("--jobs={}", guest.cpus + 1)], share(number)].concat();
+            scope.spawn(move || {
+                Outcome::of(guest.series.name(), |each| lab.run_in(&guest, &args, each))
+            })
+        };
+        let running: Vec<_> = guests.into_iter().enumerate().map(start).collect();
+        running
+            .into_iter()
+            .map(|it| it.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked"))))
+            .collect()
+    })
+}
+
+/// The lab's arguments for one guest: all that is not left to the other. A fault's layouts take
+/// turns, so that both kernels meet it.
+fn share(local: &Outcome, guest: usize) -> Vec<String> {
+    let is_founding = |name: &&String| FOUNDING.iter().any(|start| name.starts_with(start));
+    let (founding, rest): (Vec<_>, Vec<_>) = local.passed.iter().partition(is_founding);
+    let fault = |name: &str| {
+        name.rsplit_once('/').map_or(0, |(fault, _)| fault.bytes().map(usize::from).sum())
+    };
+    let layouts =
+        rest.chunk_by(|a, b| fault(a) == fault(b)).flat_map(|names| names.iter().enumerate());
+    let theirs = layouts.filter(|(turn, name)| (fault(name) + turn) % Series::ALL.len() != guest);
+    let retraced =
+        founding.into_iter().chain(&local.skipped).map(|name| format!("--retrace={name}$"));
+    theirs.map(|(_, name)| format!("--except={name}$")).chain(retraced).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_scenario_is_left_out_by_both_guests_and_no_founding_one_by_either() {
+        let names = ["a/b/one", "a/b/two", "a/c/one", "reply/bridged-udp/bridged"];
+        let local = Outcome { passed: names.map(String::from).into(), ..Outcome::default() };
+        let shares = [0, 1].map(|guest| share(&local, guest));
+        let left_out =
+            names.map(|name| shares.each_ref().map(|it| it.contains(&format!("--except={name}$"))));
+        assert!(left_out[..3].iter().all(|[first, second]| first != second));
+        assert_ne!(left_out[0], left_out[1]);
+        assert_eq!(left_out[3], [false, false]);
+    }
+}
