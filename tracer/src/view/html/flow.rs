@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use maud::{Markup, html};
 
 use super::diagram::diagram;
-use super::{text, verdict};
+use super::{prose, text, verdict};
 use crate::model::Protocol;
 use crate::model::report::{Finding, Report};
 
@@ -25,7 +25,7 @@ pub fn flow(report: &Report, open: bool) -> Markup {
                 }
                 @if let Some(dns) = &report.dns {
                     " · " (dns.record_type.as_str()) " " (text(&dns.name))
-                    @if let Some(rcode) = &dns.rcode { " " (rcode.as_str()) }
+                    @if let Some(rcode) = &dns.rcode { " · " (rcode.as_str()) }
                 }
                 @if let Some(latency) = report.latency {
                     " · " (format!("{:.1}", latency.as_secs_f64() * 1000.0)) " ms"
@@ -44,17 +44,19 @@ pub fn flow(report: &Report, open: bool) -> Markup {
 }
 
 pub fn advice(finding: &Finding, with_evidence: bool) -> Markup {
+    // The first line only names the flow, as the heading has.
+    let evidence = finding.evidence.get(1..).unwrap_or_default();
     html! {
         dl {
             dt { "Why" }
-            dd { (text(&finding.summary)) }
-            @if with_evidence && !finding.evidence.is_empty() {
+            dd { (prose(&finding.summary)) }
+            @if with_evidence && !evidence.is_empty() {
                 dt { "Evidence" }
-                dd { ul { @for line in &finding.evidence { li { (text(line)) } } } }
+                dd { ul { @for line in evidence { li { (prose(line)) } } } }
             }
             dt { "Fix" }
             dd {
-                (text(&finding.fix))
+                (prose(&finding.fix))
                 @for command in &finding.commands { pre { (text(command)) } }
             }
         }

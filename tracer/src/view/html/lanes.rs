@@ -14,6 +14,8 @@ pub struct Lane {
     pub role: &'static str,
     /// Given where the flow crosses several.
     pub node: Option<String>,
+    /// No packet was seen at an end that is not.
+    pub is_seen: bool,
 }
 
 pub struct Lanes {
@@ -46,6 +48,7 @@ impl Lanes {
             title: name.clone().unwrap_or_else(|| address.ip().to_string()),
             role,
             node: None,
+            is_seen: false,
         };
         let mut all = Vec::new();
         all.extend(client.is_none().then(|| unseen(&report.client_name, report.client, "client")));
@@ -77,7 +80,7 @@ impl Lanes {
                 }
                 let node = (crosses_nodes && title != step.node).then(|| step.node.to_string());
                 of_step.push(all.len());
-                all.push(Lane { title: title.into(), role, node });
+                all.push(Lane { title: title.into(), role, node, is_seen: true });
                 seen.push(key);
             }
         }
@@ -89,6 +92,14 @@ impl Lanes {
             all.len() - 1
         });
         Self { all, of_step, client: 0, server }
+    }
+
+    /// A packet that is first seen leaving by a bridge or a tunnel was made by their node.
+    pub fn of_maker(&self, steps: &[Step], first: usize) -> usize {
+        let here = steps.iter().zip(&self.of_step).filter(|(it, _)| same_place(it, &steps[first]));
+        let mut lanes = here.map(|(_, &lane)| lane);
+        let own = lanes.find(|&lane| !matches!(self.all[lane].role, "bridge" | "tunnel"));
+        own.unwrap_or(self.of_step[first])
     }
 }
 

@@ -20,6 +20,16 @@ fn text(text: &str) -> Markup {
     printable(text).render()
 }
 
+/// A finding's sentence, in which backticks enclose code.
+fn prose(sentence: &str) -> Markup {
+    if sentence.matches('`').count() % 2 == 1 {
+        return text(sentence);
+    }
+    maud::html! { @for (number, part) in sentence.split('`').enumerate() {
+        @if number % 2 == 1 { code.quoted { (text(part)) } } @else { (text(part)) }
+    } }
+}
+
 /// A sign and a word, so that colour is never needed.
 fn verdict(verdict: Verdict) -> Markup {
     let sign = match verdict {

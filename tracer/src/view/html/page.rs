@@ -111,7 +111,7 @@ fn node(start: &Start) -> Markup {
         } @else if missing.is_empty() {
             "full coverage"
         } @else {
-            "probes missing: " (missing.len())
+            "without " (counted(missing.len() as u64, "probe"))
         }
     };
     html! {
