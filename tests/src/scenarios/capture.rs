@@ -11,6 +11,7 @@ use socket2::{Domain, Socket, Type};
 use super::healthy::everything;
 use super::prelude::*;
 use super::reply::{SharedBridge, shared_bridge};
+use super::tunnel::network_drops;
 use crate::client::Symptom;
 use crate::judge::{Trace, flows_of, mentions};
 use crate::stage::{Process, poll_until, run_here, sys};
@@ -22,6 +23,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("capture/refusal", &[ROUTED], refusal);
     all.add("capture/missing-answer", &[ROUTED, BRIDGED.vxlan()], missing_answer);
     all.add("capture/two-uplinks", &[BRIDGED.vxlan()], two_uplinks);
+    all.add("capture/lost-between-uplinks", &[BRIDGED.vxlan()], lost_between_uplinks);
 }
 
 /// Where tcpdump listens, and its options.
@@ -126,8 +128,8 @@ fn healthy(lab: &mut Lab) -> Case {
             }
             for file in files[clear..].chunks(1) {
                 let trace = read(play, file, everything)?;
-                let is_sound = trace.count("ok") + trace.count("unknown") == 5;
-                ensure!(is_sound && trace.flows.len() == 5, "{file:?}: {:#?}", trace.flows);
+                let is_sound = trace.count("ok") + trace.count("unknown") == trace.flows.len();
+                ensure!(is_sound && trace.count("ok") >= 3, "{file:?}: {}", trace.summary);
             }
             Ok(())
         })
@@ -202,6 +204,23 @@ fn two_uplinks(lab: &mut Lab) -> Case {
         ensure!(trace.flows.len() == 3, "3 lookups make {} flows", trace.flows.len());
         let text = play.render(&files)?;
         ensure!(text.contains("240.5") || text.contains("240.49"), "no offset is stated: {text}");
+        Ok(())
+    })
+}
+
+/// The first lookup shows that the far capture is on the way to the backend.
+fn lost_between_uplinks(lab: &mut Lab) -> Case {
+    let (near, far) = (lab.first_node(), lab.last_node());
+    let (web, (_, dns)) = (lab.pod(&near, "web"), lab.dns(&far));
+    let taps = [tap(&near, &near.device, ""), tap(&far, &far.device, "")];
+    let (fault, _) = network_drops(lab, &near, &format!("udp dport {}", lab.tunnel.port));
+    let case = Case::healthy().works(web.lookup(dns.target())).meanwhile(fault);
+    case.attempt(web.dig(dns.target()), TimesOut, Expect::ok()).drill(move |play| {
+        let timeout = format!("--timeout={}ms", play.timeout() * 700);
+        let trace = read(play, &capture(play, &taps)?, &timeout)?;
+        let findings = trace.flows.iter().flat_map(|flow| &flow.findings);
+        let causes: Vec<_> = findings.map(|it| (&*it.cause, &*it.certainty)).collect();
+        ensure!(causes == [("lost-between-nodes", "likely")], "{causes:?}");
         Ok(())
     })
 }

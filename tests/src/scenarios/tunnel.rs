@@ -34,7 +34,7 @@ fn port_filtered(lab: &mut Lab) -> Case {
 }
 
 /// Has the network drop what comes from one node and matches. Returns the fault and its fix.
-fn network_drops(lab: &Lab, from: &Node, matching: &str) -> (Step, Step) {
+pub fn network_drops(lab: &Lab, from: &Node, matching: &str) -> (Step, Step) {
     let rules = format!(
         "table netdev network {{\nchain acl {{\ntype filter hook ingress device {} priority 0\n{matching} drop\n}}\n}}",
         lab.switch_port(from)

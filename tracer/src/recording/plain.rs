@@ -13,7 +13,7 @@ use crate::model::packet::opens_request;
 use crate::model::stream::Loss;
 use crate::model::{Device, Entry, Event, NodeId, Observation, Packet, Record, Start, Timestamp};
 
-const TICK: Duration = Duration::from_millis(100);
+pub const TICK: Duration = Duration::from_millis(100);
 /// dumpcap writes each interface's packets in batches, so those files are sorted over this span.
 const DISORDER: Duration = Duration::from_secs(1);
 const MOST_UNSORTED_PACKETS: usize = 16_384;
@@ -21,6 +21,8 @@ const MOST_UNSORTED_BYTES: usize = 16 << 20;
 
 #[derive(Default)]
 pub struct Plain {
+    /// Packets are cut as [`Packet::kept_length`] says, if this is given.
+    pub snaplen: Option<usize>,
     name: String,
     unsorted: VecDeque<(Timestamp, Observation)>,
     unsorted_bytes: usize,
@@ -118,6 +120,7 @@ impl Plain {
             return None;
         };
         let payload = bytes.get(packet.payload_offset..).unwrap_or_default();
+        let kept = self.snaplen.map_or(usize::MAX, |snaplen| packet.kept_length(snaplen));
         Some(Observation {
             device: match header.device_index {
                 Some(index) if frame.interface.device.name.is_empty() => {
@@ -130,7 +133,7 @@ impl Plain {
                 (Some(false), _) | (None, INBOUND) => Event::Receive,
                 _ => Event::Seen,
             },
-            bytes: Bytes::copy_from_slice(bytes),
+            bytes: Bytes::copy_from_slice(&bytes[..bytes.len().min(kept)]),
             length,
             ethernet: header.ethernet,
             vlan: header.vlan.map(|tag| tag & 0x0fff),

@@ -67,6 +67,10 @@ impl Reader {
         std::mem::take(&mut self.stream.warnings)
     }
 
+    pub(super) fn cut_packets_to(&mut self, snaplen: usize) {
+        self.stream.plain.iter_mut().for_each(|plain| plain.snaplen = Some(snaplen));
+    }
+
     /// The error that will follow the entries that are left.
     pub(super) fn take_failure(&mut self) -> Option<ReadError> {
         self.stream.failure.take().map(|problem| problem.of(&self.stream.name))

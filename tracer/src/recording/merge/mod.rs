@@ -12,6 +12,7 @@ use std::hash::{BuildHasher, Hasher};
 use std::path::Path;
 
 use super::input::Input;
+use super::plain::TICK;
 use super::{Problem, Progress, ReadError, Reader};
 use crate::model::stream::ClockShift;
 use crate::model::{Entry, NodeId, Record, Start, Timestamp};
@@ -32,6 +33,8 @@ pub struct Replay {
 struct Lane {
     reader: Reader,
     head: Option<Entry>,
+    /// The node and time of the last entry that it gave.
+    passed: Option<(NodeId, Timestamp)>,
     /// Absent when the input is the only one, and passes unchanged.
     placement: Option<Placement>,
 }
@@ -94,6 +97,11 @@ impl Replay {
         &self.starts
     }
 
+    /// Drops the payloads of plain captures, which open flows would hold in memory.
+    pub fn cut_packets_to(&mut self, snaplen: usize) {
+        self.lanes.iter_mut().for_each(|lane| lane.reader.cut_packets_to(snaplen));
+    }
+
     pub fn take_warnings(&mut self) -> Vec<String> {
         let mut warnings = std::mem::take(&mut self.warnings);
         warnings.extend(self.lanes.iter_mut().flat_map(|lane| lane.reader.take_warnings()));
@@ -135,7 +143,7 @@ impl Replay {
         if let Some(Entry { record: Record::Start(start), .. }) = &head {
             self.starts.push((**start).clone());
         }
-        self.lanes.push(Lane { reader, head, placement: None });
+        self.lanes.push(Lane { reader, head, passed: None, placement: None });
         Ok(())
     }
 
@@ -159,7 +167,12 @@ impl Replay {
                 self.starts.push(start);
             }
             let reader = Input::reread(&survey.parts, progress)?;
-            let mut lane = Lane { reader, head: None, placement: Some(Placement { nodes, shift }) };
+            let mut lane = Lane {
+                reader,
+                head: None,
+                passed: None,
+                placement: Some(Placement { nodes, shift }),
+            };
             lane.advance(&mut self.failure);
             self.lanes.push(lane);
         }
@@ -171,17 +184,36 @@ impl Iterator for Replay {
     type Item = Result<Entry, ReadError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let earliest = (self.lanes.iter_mut())
-            .filter_map(|lane| Some((lane.head.as_ref()?.time, lane)))
-            .min_by_key(|(time, _)| *time);
-        let Some((_, lane)) = earliest else { return self.failure.take().map(Err) };
+        let heads = self.lanes.iter().enumerate();
+        let heads = heads.filter_map(|(index, lane)| Some((index, lane.head.as_ref()?)));
+        let Some((index, head)) = heads.min_by_key(|(_, head)| head.time) else {
+            return self.failure.take().map(Err);
+        };
+        let (time, node) = (head.time, head.node);
+        if matches!(head.record, Record::Tick | Record::End) {
+            let mut others = self.lanes.iter_mut().enumerate().filter(|(other, _)| *other != index);
+            if let Some(tick) = others.find_map(|(_, lane)| lane.tick_in_silence(time)) {
+                return Some(Ok(tick));
+            }
+        }
+        let lane = &mut self.lanes[index];
         let entry = lane.head.take();
+        lane.passed = Some((node, time));
         lane.advance(&mut self.failure);
         entry.map(Ok)
     }
 }
 
 impl Lane {
+    /// A plain capture has ticks only where it has packets. One that has another packet to come
+    /// is running now, which the other nodes' flows must know before they are concluded.
+    fn tick_in_silence(&mut self, time: Timestamp) -> Option<Entry> {
+        let is_running = self.head.is_some() && self.reader.identity().is_none();
+        let (node, _) = self.passed.filter(|(_, passed)| is_running && time - *passed >= TICK)?;
+        self.passed = Some((node, time));
+        Some(Entry { node, time, record: Record::Tick })
+    }
+
     fn advance(&mut self, failure: &mut Option<ReadError>) {
         for next in &mut self.reader {
             let mut entry = match next {
