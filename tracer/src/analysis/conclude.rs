@@ -166,7 +166,8 @@ impl Analysis {
     /// A retry that comes after its question has been reported as failed, and fails the same way,
     /// is not news.
     fn unless_repeat(&mut self, id: FlowId, report: Box<Report>, now: Timestamp) -> Update {
-        let key = self.tracker.flow(id).and_then(|flow| {
+        let failure = report.findings.first().filter(|_| report.verdict == Verdict::Failed);
+        let key = self.tracker.flow(id).filter(|_| failure.is_some()).and_then(|flow| {
             let asked = (
                 report.client.ip(),
                 report.target,
@@ -175,7 +176,6 @@ impl Analysis {
             );
             Some(foldhash::quality::FixedState::default().hash_one(asked))
         });
-        let failure = report.findings.first().filter(|_| report.verdict == Verdict::Failed);
         let Some((key, cause)) = key.zip(failure.map(|finding| finding.cause)) else {
             return Update::Final(report);
         };

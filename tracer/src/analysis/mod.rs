@@ -134,7 +134,7 @@ impl Analysis {
     pub fn push(&mut self, entry: &Entry) -> Option<Placement> {
         let Entry { node, time, .. } = *entry;
         match &entry.record {
-            Record::Observation(seen) => return self.observe(node, time, seen),
+            Record::Observation(seen) => return self.observe(node, time, seen.clone()),
             Record::Start(start) => {
                 if let Some(wait) = start.api_wait {
                     self.api_ready_at = self.api_ready_at.max(time + wait);
@@ -160,6 +160,14 @@ impl Analysis {
             }
         }
         None
+    }
+
+    /// As [`Self::push`], without copying an observation.
+    pub fn consume(&mut self, entry: Entry) {
+        match entry.record {
+            Record::Observation(seen) => self.observe(entry.node, entry.time, seen),
+            _ => self.push(&entry),
+        };
     }
 
     pub fn stop_healthy_timelines(&mut self) {
@@ -208,9 +216,9 @@ impl Analysis {
         ids
     }
 
-    fn observe(&mut self, node: NodeId, time: Timestamp, seen: &Observation) -> Option<Placement> {
+    fn observe(&mut self, node: NodeId, time: Timestamp, seen: Observation) -> Option<Placement> {
         let packet = Packet::parse(&seen.bytes, seen.length)?;
-        let placed = self.tracker.place(Sighting { node, time, seen: seen.clone(), packet })?;
+        let placed = self.tracker.place(Sighting { node, time, seen, packet })?;
         let state =
             self.states.entry(placed.flow).or_insert(FlowState { node, ..FlowState::default() });
         if let Some(linger) = state.linger {

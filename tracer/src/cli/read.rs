@@ -47,6 +47,7 @@ pub fn run(Args { files, select, mut output, record, device }: Args) -> Result<O
     record.check_against(&files, &output)?;
     let progress = Progress::default();
     let mut replay = open(&files, &progress)?;
+    replay.cut_packets_to(record.snaplen.unwrap_or(0));
     let is_pipe = progress.total().is_none();
     if is_pipe {
         outlast_first_interrupt()?;

@@ -29,6 +29,7 @@ pub struct Session {
     summary: Summary,
     observations: u64,
     has_selector: bool,
+    is_replay: bool,
     /// How many more nodes that start in the stream were named at the beginning.
     announced: usize,
 }
@@ -54,6 +55,7 @@ impl Session {
             view: (!recording.as_ref().is_some_and(Recording::takes_stdout)).then_some(view),
             out: BufWriter::with_capacity(1 << 16, io::stdout()),
             is_unread: false,
+            is_replay: false,
             recording,
             html: output.html.as_deref().map(HtmlReport::create).transpose()?,
             hides_healthy: output.failed,
@@ -71,7 +73,9 @@ impl Session {
         self.status = StatusLine::new();
     }
 
+    /// Says that the stream is a replay, and how to tell how far it has got.
     pub fn show_progress(&mut self, progress: impl Fn() -> String + Send + 'static) {
+        self.is_replay = true;
         self.status = StatusLine::new().map(|status| status.with_progress(progress));
     }
 
@@ -109,9 +113,12 @@ impl Session {
             _ => {}
         }
         self.html.iter_mut().for_each(|html| html.digest.note(&entry));
-        let placement = self.analysis.push(&entry);
-        if let Some(recording) = &mut self.recording {
-            recording.push(entry, placement)?;
+        match &mut self.recording {
+            Some(recording) => {
+                let placement = self.analysis.push(&entry);
+                recording.push(entry, placement)?;
+            }
+            None => self.analysis.consume(entry),
         }
         self.analysis.take_updates().into_iter().try_for_each(|update| self.take(&update))
     }
@@ -176,6 +183,11 @@ impl Session {
 
     fn why_no_flows(&self) -> &'static str {
         match (self.observations, self.has_selector) {
+            (0, _) if self.is_replay => "The input holds no TCP, UDP or ping packet.",
+            (_, true) if self.is_replay => {
+                "Nothing matched the selectors, of which different ones must all hold. With none \
+                 given, those of the recording apply."
+            }
             (_, true) => {
                 "Nothing matched. Repeat the failure while tracing on the client's node, and check \
                  the selectors: different ones must all hold. `svctrace doctor` says what this node hides."

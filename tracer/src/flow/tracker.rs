@@ -172,7 +172,8 @@ impl Tracker {
         let packet = &sighting.packet;
         let is_same = match (packet.dns(), &flow.question) {
             (Some(_), Some(question))
-                if dns::question(sighting).is_some_and(|own| own != *question) =>
+                if dns::message(sighting) != dns::message(known)
+                    && dns::question(sighting).is_some_and(|own| own != *question) =>
             {
                 false
             }
@@ -312,7 +313,7 @@ impl Tracker {
                     self.index.forget(id, tracked.packet_keys.drain(..RECENT_TRIPS));
                 }
                 self.index.add(Key::packet(fingerprint), id, &mut tracked.packet_keys);
-                let mut sightings = Vec::with_capacity(if sighting.is_plain() { 1 } else { 8 });
+                let mut sightings = Vec::with_capacity(if sighting.is_plain() { 2 } else { 8 });
                 sightings.push(sighting);
                 tracked.flow.trips.push(Trip {
                     role,

@@ -210,6 +210,10 @@ impl Trip {
 
     /// Where the packet was last seen.
     pub fn last(&self) -> &Sighting {
+        if !self.sightings.iter().any(|sighting| sighting.drop().is_some()) {
+            let delivery = self.sightings.iter().rfind(|sighting| sighting.is_delivery());
+            return delivery.unwrap_or(&self.sightings[self.sightings.len() - 1]);
+        }
         // A flood goes on to the other ports after the right one has taken its copy.
         let end = self.path().rfind(|sighting| sighting.is_delivery() || sighting.drop().is_some());
         let last = self.path().next_back().unwrap_or(self.first());

@@ -2,13 +2,12 @@
 //! all the rest of writing.
 
 use std::fmt::Write;
-use std::net::SocketAddr;
 
 use super::Membership;
 use crate::model::observation::{ConntrackState, Tracking};
 use crate::model::rule::Action;
 use crate::model::{Event, Observation};
-use crate::text::printable;
+use crate::text::{printable, push_address};
 
 pub fn describe(out: &mut String, observation: &Observation, membership: Option<Membership>) {
     if let Some(membership) = membership {
@@ -44,7 +43,7 @@ fn event(out: &mut String, event: &Event) {
         Event::IpvsNoServer => "IPVS has no server",
         Event::IpvsForward(server) => {
             out.push_str("IPVS forwards to ");
-            return address(out, *server);
+            return push_address(out, *server);
         }
         Event::Rule(hit) => match hit.action {
             Action::Drop => "DROP rule",
@@ -74,23 +73,10 @@ fn tracking(out: &mut String, tracking: &Tracking) {
     });
     if entry.translates_destination() {
         out.push_str(if entry.is_reply { ", un-DNAT to " } else { ", DNAT to " });
-        address(out, if entry.is_reply { entry.original.dst } else { entry.reply.src });
+        push_address(out, if entry.is_reply { entry.original.dst } else { entry.reply.src });
     }
     if entry.translates_source() {
         out.push_str(if entry.is_reply { ", un-SNAT to " } else { ", SNAT to " });
-        address(out, if entry.is_reply { entry.original.src } else { entry.reply.dst });
+        push_address(out, if entry.is_reply { entry.original.src } else { entry.reply.dst });
     }
-}
-
-fn address(out: &mut String, address: SocketAddr) {
-    let SocketAddr::V4(v4) = address else {
-        _ = write!(out, "{address}");
-        return;
-    };
-    let mut digits = itoa::Buffer::new();
-    for (octet, separator) in v4.ip().octets().into_iter().zip(['.', '.', '.', ':']) {
-        out.push_str(digits.format(octet));
-        out.push(separator);
-    }
-    out.push_str(digits.format(v4.port()));
 }

@@ -9,7 +9,7 @@ use super::{Summary, View, search_path};
 use crate::model::Start;
 use crate::model::report::{Report, Verdict};
 use crate::model::stream::Coverage;
-use crate::text::is_active;
+use crate::text::{has_active, is_active};
 
 /// Fields are added without a new version.
 pub const JSON_VERSION: u32 = 1;
@@ -103,8 +103,7 @@ impl View for Json {
 /// JSON itself escapes only the control characters below the space, and a terminal acts on more.
 pub fn write_line(out: &mut dyn Write, object: &impl Serialize) -> io::Result<()> {
     let mut line = serde_json::to_string(object)?;
-    let may_be_active = |byte: &u8| matches!(byte, 0x7f | 0xc2 | 0x80 | 0x81);
-    if !line.is_ascii() && line.as_bytes().iter().any(may_be_active) || line.contains('\x7f') {
+    if has_active(&line) {
         let escape = |c| if is_active(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
         line = line.chars().map(escape).collect();
     }

@@ -74,6 +74,15 @@ impl Question {
             if !name.is_empty() {
                 name.push('.');
             }
+            rest = after;
+            if let Ok(plain) = str::from_utf8(label)
+                && label
+                    .iter()
+                    .all(|&byte| byte.is_ascii_graphic() && byte != b'.' && byte != b'\\')
+            {
+                name.push_str(plain);
+                continue;
+            }
             for &byte in label {
                 match byte {
                     b'.' | b'\\' => name.extend(['\\', char::from(byte)]),
@@ -81,7 +90,6 @@ impl Question {
                     _ => write!(name, "\\{byte:03}").ok()?,
                 }
             }
-            rest = after;
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::page::{Page, length, verdict_style};
 use crate::model::Protocol;
 use crate::model::report::{Report, Verdict};
-use crate::text::printable;
+use crate::text::{printable, push_address};
 
 /// What a line leaves out to fit, the least first.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -27,18 +27,25 @@ pub fn write(
     remark: Option<&str>,
 ) -> io::Result<()> {
     use Detail::*;
-    let (label, outcome) = (label(report.verdict), outcome(report, remark));
-    let line = |detail| {
-        let parts = [ends(report, detail), question(report), outcome.clone()];
-        let parts: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
-        printable(&parts.join("  ")).into_owned()
-    };
+    let label = label(report.verdict);
     let margin = 8.max(label.len() + 2);
-    let mut lines = [All, Names, NoBackend, AddressesOnly, NoClient].into_iter().map(line);
-    let line =
-        lines.find(|line| page.fits(margin + length(line))).unwrap_or_else(|| line(NoClient));
-    let gap = " ".repeat(margin - label.len());
-    writeln!(out, "{}{gap}{line}", page.paint(verdict_style(report.verdict), label))
+    // Built in one buffer, since a replay spends much of its time here.
+    let mut line = String::with_capacity(256);
+    for detail in [All, Names, NoBackend, AddressesOnly, NoClient] {
+        line.clear();
+        push_ends(&mut line, report, detail);
+        if let Some(dns) = &report.dns {
+            line.extend(["  ", &dns.record_type, " ", &dns.name]);
+        }
+        push_outcome(&mut line, report, remark);
+        if page.columns.is_none() || page.fits(margin + length(&printable(&line))) {
+            break;
+        }
+    }
+    let painted = page.has_colour.then(|| page.paint(verdict_style(report.verdict), label));
+    let gap = &"        "[..margin - label.len()];
+    let parts = [painted.as_deref().unwrap_or(label), gap, &printable(&line), "\n"];
+    out.write_all(parts.concat().as_bytes())
 }
 
 pub fn label(verdict: Verdict) -> &'static str {
@@ -51,27 +58,39 @@ pub fn label(verdict: Verdict) -> &'static str {
 
 /// Such as "default/web 10.244.1.3:38443 → kube-system/kube-dns:dns 10.96.0.10:53/udp".
 pub fn ends(report: &Report, detail: Detail) -> String {
-    let end = |name: Option<&String>, at: SocketAddr, suffix: &str| {
-        let at = format!("{}{suffix}", address(report, at));
+    let mut text = String::new();
+    push_ends(&mut text, report, detail);
+    text
+}
+
+fn push_ends(text: &mut String, report: &Report, detail: Detail) {
+    let end = |text: &mut String, name: Option<&String>, at: SocketAddr, suffix: &str| {
         match name.filter(|_| detail < Detail::AddressesOnly) {
-            Some(name) if detail == Detail::All => format!("{name} {at}"),
-            Some(name) => name.clone(),
-            None => at,
+            Some(name) if detail == Detail::All => text.extend([name, " "]),
+            Some(name) => return text.push_str(name),
+            None => {}
         }
+        match report.protocol {
+            Protocol::Icmp => text.push_str(&address(report, at)),
+            _ => push_address(text, at),
+        }
+        text.push_str(suffix);
     };
+    if detail < Detail::NoClient {
+        end(text, report.client_name.as_ref(), report.client, "");
+        text.push_str(" → ");
+    }
     let protocol = match report.protocol {
-        Protocol::Icmp => " ping".into(),
-        other => format!("/{other}"),
+        Protocol::Icmp => " ping",
+        Protocol::Tcp => "/tcp",
+        Protocol::Udp => "/udp",
     };
     // Without translation, the backend is the target itself.
     let pod = report.backend_name.as_ref().filter(|_| report.backend.is_none());
-    let mut text = end(report.service.as_ref().or(pod), report.target, &protocol);
-    if detail < Detail::NoClient {
-        text = format!("{} → {text}", end(report.client_name.as_ref(), report.client, ""));
-    }
-    match report.backend.filter(|_| detail < Detail::NoBackend) {
-        Some(backend) => format!("{text} via {}", end(report.backend_name.as_ref(), backend, "")),
-        None => text,
+    end(text, report.service.as_ref().or(pod), report.target, protocol);
+    if let Some(backend) = report.backend.filter(|_| detail < Detail::NoBackend) {
+        text.push_str(" via ");
+        end(text, report.backend_name.as_ref(), backend, "");
     }
 }
 
@@ -84,21 +103,33 @@ pub fn question(report: &Report) -> String {
     report.dns.as_ref().map(|dns| format!("{} {}", dns.record_type, dns.name)).unwrap_or_default()
 }
 
-fn outcome(report: &Report, remark: Option<&str>) -> String {
+fn push_outcome(text: &mut String, report: &Report, remark: Option<&str>) {
+    if remark.is_some() || matches!(report.verdict, Verdict::Ok | Verdict::Degraded) {
+        if let Some(dns) = &report.dns
+            && let Some(rcode) = &dns.rcode
+        {
+            text.extend(["  ", rcode, if dns.truncated { ", truncated" } else { "" }]);
+        }
+        if let Some(latency) = report.latency {
+            text.push_str("  ");
+            push_span(text, latency);
+        }
+    }
     let cause = report.findings.first().map(|finding| finding.cause).or(report.note);
-    let answer = report.dns.as_ref().and_then(|dns| {
-        Some(format!("{}{}", dns.rcode.as_ref()?, if dns.truncated { ", truncated" } else { "" }))
-    });
-    let parts = match (report.verdict, remark) {
-        (Verdict::Failed | Verdict::Unknown, None) => vec![cause.map(String::from)],
-        _ => vec![answer, report.latency.map(span), remark.or(cause).map(String::from)],
-    };
-    parts.into_iter().flatten().collect::<Vec<_>>().join("  ")
+    if let Some(last) = remark.or(cause) {
+        text.extend(["  ", last]);
+    }
 }
 
 pub fn span(span: Duration) -> String {
-    match span.as_secs_f64() {
-        seconds if seconds >= 1.0 => format!("{seconds:.1} s"),
-        seconds => format!("{:.1} ms", seconds * 1000.0),
-    }
+    let mut text = String::new();
+    push_span(&mut text, span);
+    text
+}
+
+fn push_span(text: &mut String, span: Duration) {
+    let (tenth, unit) = if span.as_secs() >= 1 { (100_000, " s") } else { (100, " ms") };
+    let tenths = (span.as_micros() as u64).saturating_add(tenth / 2) / tenth;
+    let (mut whole, mut part) = (itoa::Buffer::new(), itoa::Buffer::new());
+    text.extend([whole.format(tenths / 10), ".", part.format(tenths % 10), unit]);
 }
