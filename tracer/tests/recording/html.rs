@@ -8,6 +8,7 @@ use tempfile::TempDir;
 use crate::browser::Browser;
 use crate::build::*;
 use crate::command::run;
+use crate::fixtures::{ALL, fixture};
 
 const HOSTILE: &str = "</script><img/src=x/onerror=alert(1)>";
 
@@ -80,5 +81,33 @@ fn the_page_works_by_keyboard_in_light_and_dark_and_loads_nothing() {
         let is_complaint =
             event["method"] == "Runtime.exceptionThrown" || event["method"] == "Log.entryAdded";
         assert!(!is_complaint, "{event}");
+    }
+}
+
+#[test]
+fn the_diagrams_show_lanes_rewrites_and_the_fault() {
+    let folder = tempfile::tempdir().unwrap();
+    let lanes = [
+        "client|bridge|node|server",
+        "client|node|tunnel|tunnel|node|server",
+        "client|node|tunnel|tunnel|node|server",
+        "client|server",
+        "client|bridge|node|target",
+    ];
+    for (name, lanes) in ALL.into_iter().zip(lanes) {
+        let files = fixture(name);
+        let files: Vec<_> = files.iter().map(PathBuf::as_path).collect();
+        let mut browser = Browser::showing(&page_of(&folder, &files));
+        let mut texts = |selector: &str| {
+            let all =
+                format!("[...document.querySelector('.flow').querySelectorAll('{selector}')]");
+            browser.evaluate(&format!("{all}.map(it => it.innerText.split(' on ')[0]).join('|')"))
+        };
+        assert_eq!(texts(".lane small"), lanes, "{name}");
+        assert_eq!(texts(".fault .spot"), "✗", "{name}");
+        if name == "bridged-reply" {
+            assert!(texts(".rewrite").as_str().unwrap().starts_with("DNAT: to "));
+            assert_eq!(texts(".fault dt"), "source is|should be");
+        }
     }
 }

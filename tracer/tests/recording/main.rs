@@ -4,6 +4,8 @@ mod bad_input;
 mod browser;
 mod build;
 mod command;
+mod fixtures;
+mod hostile;
 mod html;
 mod live_merge;
 mod merge;
