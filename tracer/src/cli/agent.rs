@@ -6,12 +6,13 @@
 use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Once;
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use signal_hook::consts::SIGTERM;
+use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::{Outcome, say, trace};
@@ -60,6 +61,9 @@ fn trace(args: trace::Args) -> Result<Outcome> {
         stop();
         while input.recv_timeout(LONGEST_SILENCE).is_ok() {}
         drop(ended);
+        // The trace may be stuck writing to a client that has gone.
+        thread::sleep(LONGEST_SILENCE);
+        signal_hook::low_level::exit(2);
     });
     match trace::run(args) {
         // The client closes the input once it has read the end of the recording.
@@ -81,9 +85,10 @@ fn input() -> Receiver<u8> {
     receiver
 }
 
-/// The trace takes it as it would from anyone.
+/// As Ctrl-C does, and once: a second signal would cut the recording short.
 fn stop() {
-    let _ = signal_hook::low_level::raise(SIGTERM);
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| drop(signal_hook::low_level::raise(SIGINT)));
 }
 
 fn patiently<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {

@@ -28,7 +28,7 @@ const STOP: u8 = b'q';
 pub const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 const HEARTBEAT: Duration = Duration::from_secs(10);
 /// How long a tracer that was told to stop has to finish its recording.
-const LAST_WORDS: Duration = Duration::from_secs(30);
+const LAST_WORDS: Duration = Duration::from_secs(60);
 const CHUNK: usize = 64 << 10;
 
 enum Progress {
