@@ -20,7 +20,7 @@ const TOOLS: &[install::Need] =
 const PROGRAM: &str = "svctrace-kubernetes";
 
 /// With `local`, the checks that need a kubelet or IPVS are skipped.
-pub fn check(local: bool, args: &[String]) -> Result<()> {
+pub fn check(local: bool, cpus: usize, args: &[String]) -> Result<()> {
     [lab::TOOLS, guest::TOOLS, TOOLS].into_iter().try_for_each(install::packages)?;
     let (tools, scratch) = (tools()?, Scratch::new()?);
     let built = &scratch.0;
@@ -43,8 +43,8 @@ pub fn check(local: bool, args: &[String]) -> Result<()> {
     if local {
         return as_root(&argv[0]).args(&argv[1..]).run();
     }
-    let time_limit = Duration::from_secs(30 * 60);
-    let guest = Guest { megabytes: 4096, time_limit, ..Guest::new(Series::ALL[1]) };
+    let time_limit = Duration::from_secs(60 * 60);
+    let guest = Guest { cpus, megabytes: 4096, time_limit, ..Guest::new(Series::ALL[1]) };
     let status = guest.run(&argv, |line| println!("{line}"))?;
     ensure!(status == 0, "the Kubernetes checks exited with status {status}");
     Ok(())

@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -17,6 +17,17 @@ use svctrace_lab::stage::{Process, Stage, run_here, sys};
 const USERS: [(&str, &str); 3] =
     [("admin", "system:masters"), ("operator", "staff"), ("nobody", "staff")];
 
+/// Idle threads and garbage collection are a third of a Go server's work, which emulation makes slow.
+pub const THRIFTY_GO: [(&str, &str); 2] = [("GOMAXPROCS", "1"), ("GOGC", "400")];
+const UNUSED_APIS: [&str; 6] = [
+    "apps/v1",
+    "batch/v1",
+    "autoscaling/v1",
+    "autoscaling/v2",
+    "policy/v1",
+    "flowcontrol.apiserver.k8s.io/v1",
+];
+
 pub struct Api {
     pub host: Host,
     folder: PathBuf,
@@ -24,7 +35,7 @@ pub struct Api {
 
 /// Looks seldom, since each look starts a process.
 pub fn until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
-    let patience = Duration::from_secs(if Feature::Guest.is_present() { 400 } else { 30 });
+    let patience = Duration::from_secs(if Feature::Guest.is_present() { 600 } else { 30 });
     let start = Instant::now();
     loop {
         let (asked, held) = (Instant::now(), holds());
@@ -40,7 +51,10 @@ pub fn until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> 
 
 /// `arguments` are separated by white space.
 pub fn start(netns: &str, program: &Path, arguments: &str) -> Result<Process> {
-    sys::within(netns, || Process::spawn(Command::new(program).args(arguments.split_whitespace())))
+    let mut command = Command::new(program);
+    sys::within(netns, || {
+        Process::spawn(command.args(arguments.split_whitespace()).envs(THRIFTY_GO))
+    })
 }
 
 /// The same for something that a server brings about, which is in vain once that has exited.
@@ -50,8 +64,21 @@ pub fn until_served(
     mut holds: impl FnMut() -> Result<bool>,
 ) -> Result<()> {
     let waited = until(what, || Ok(server.has_exited()? || holds()?));
-    ensure!(!server.has_exited()?, "a server exited before {what}:\n{}", last_words(server));
+    ensure!(!server.has_exited()?, "it exited before {what}:\n{}", last_words(server));
     waited.with_context(|| last_words(server))
+}
+
+/// A guest that runs a whole cluster can take longer than the lab's own deadline.
+pub fn await_exit(process: &mut Process) -> Result<ExitStatus> {
+    until("it exits", || process.has_exited()).with_context(|| last_words(process))?;
+    process.wait()
+}
+
+pub fn await_said(process: &mut Process, start: &str) -> Result<()> {
+    let said = process.stderr.clone();
+    until_served(process, &format!("it says {start}"), || {
+        Ok(said.text().lines().any(|line| line.starts_with(start)))
+    })
 }
 
 fn last_words(process: &Process) -> String {
@@ -77,7 +104,9 @@ impl Api {
                  --token-auth-file {folder}/tokens --authorization-mode RBAC
                  --service-account-issuer lab --service-account-key-file {folder}/cert
                  --service-account-signing-key-file {folder}/key
-                 --kubelet-preferred-address-types InternalIP --enable-priority-and-fairness=false"
+                 --kubelet-preferred-address-types InternalIP --enable-priority-and-fairness=false
+                 --runtime-config {}",
+                UNUSED_APIS.map(|api| format!("{api}=false")).join(",")
             ),
         )?;
         until_served(&mut server, "the API server is ready", || Ok(api.text("/readyz")? == "ok"))?;

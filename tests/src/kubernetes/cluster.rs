@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 use svctrace_lab::stage::Process;
 
-use crate::api::until;
+use crate::api::{THRIFTY_GO, await_exit, await_said, until};
 use crate::kubelet::{self, CLIENT, SERVER, SERVICE};
 use crate::world::{AMPLE_WAIT, ANNEX, World, blames, flow_to, holds, is_healthy, is_named};
 
@@ -18,14 +18,20 @@ const TRACER_PODS: &str = "/api/v1/namespaces/svctrace/pods";
 fn operator(world: &World, script: &str) -> Result<Process> {
     let folders = [world.built.clone(), world.tool("")].map(|it| it.display().to_string());
     let path = format!("{}:{}", folders.join(":"), std::env::var("PATH")?);
-    world
-        .spawn(Command::new("sh").args(["-ec", script]).env("PATH", path).current_dir(&world.built))
+    world.spawn(
+        Command::new("sh")
+            .args(["-ec", script])
+            .env("PATH", path)
+            .envs(THRIFTY_GO)
+            .current_dir(&world.built),
+    )
 }
 
 /// Runs it to its end, and gives its output.
 pub fn shell(world: &World, script: &str) -> Result<String> {
     let mut process = operator(world, script)?;
-    let (status, text) = (process.wait()?, process.stdout.text() + &process.stderr.text());
+    let (status, text) =
+        (await_exit(&mut process)?, process.stdout.text() + &process.stderr.text());
     ensure!(status.success(), "`{script}` gave {status}:\n{text}");
     Ok(text)
 }
@@ -33,7 +39,7 @@ pub fn shell(world: &World, script: &str) -> Result<String> {
 /// With no more rights than deploy/rbac.yaml describes.
 fn cluster(world: &World, program: &str, options: &str) -> Result<Process> {
     let access = format!("--kubeconfig {} -n svctrace", world.api.kubeconfig("operator"));
-    operator(world, &format!("exec {program} {access} {AMPLE_WAIT} {options}"))
+    operator(world, &format!("exec {program} {access} {AMPLE_WAIT} --start-timeout 8m {options}"))
 }
 
 fn tracer_pods(world: &World) -> Result<Vec<Value>> {
@@ -98,7 +104,7 @@ pub fn two_nodes(world: &World) -> Result<()> {
     let (address, file) = (kubelet::service_address(world), world.stage.file("cluster.pcapng"));
     let options = format!("--pod {CLIENT} --service {SERVICE} --json -w {file} -- cat");
     let mut tracer = cluster(world, "kubectl svctrace", &options)?;
-    tracer.await_tracing()?;
+    await_said(&mut tracer, "Tracing")?;
     let second = world.lab.borrow().last_node();
     fetch(world)?;
     let rule = |verb| second.run(format!("iptables -{verb} FORWARD -p tcp --dport 80 -j DROP"));
@@ -125,8 +131,8 @@ pub fn two_nodes(world: &World) -> Result<()> {
 pub fn failing_nodes(world: &World) -> Result<()> {
     kubelet::start(world)?;
     let options = format!("--node node1 --node node2 --node {ANNEX} --port 80 --json");
-    let tracer = cluster(world, "svctrace cluster", &options)?;
-    tracer.await_tracing()?;
+    let mut tracer = cluster(world, "svctrace cluster", &options)?;
+    await_said(&mut tracer, "Tracing")?;
     let is_up = |name| {
         tracer.stderr.text().lines().any(|line| {
             line.contains(name) && (line.starts_with("Tracing") || line.contains("has joined"))
@@ -137,7 +143,7 @@ pub fn failing_nodes(world: &World) -> Result<()> {
     let doomed: Vec<_> =
         pods.into_iter().filter(|pod| pod["spec"]["nodeName"] == "node2").collect();
     world.api.delete(&doomed)?;
-    tracer.stderr.await_line(|line| line.starts_with("warning: node2"))?;
+    await_said(&mut tracer, "warning: node2")?;
     fetch(world)?;
     tracer.signal(Signal::SIGINT)?;
     let (trace, said) = world.finish(tracer)?;
@@ -148,8 +154,8 @@ pub fn failing_nodes(world: &World) -> Result<()> {
 
 pub fn client_dies(world: &World) -> Result<()> {
     kubelet::start(world)?;
-    let tracer = cluster(world, "svctrace cluster", "--node node1")?;
-    tracer.await_tracing()?;
+    let mut tracer = cluster(world, "svctrace cluster", "--node node1")?;
+    await_said(&mut tracer, "Tracing")?;
     tracer.signal(Signal::SIGKILL)?;
     until("its pod ends", || {
         Ok(tracer_pods(world)?.first().is_some_and(|pod| pod["status"]["phase"] == "Succeeded"))
@@ -157,7 +163,11 @@ pub fn client_dies(world: &World) -> Result<()> {
 
     // The next run clears it away, even one that fails.
     let mut next = cluster(world, "svctrace cluster", "--node node1 --image Not/An/Image")?;
-    ensure!(next.wait()?.code() == Some(2), "a bad image should fail: {}", next.stderr.text());
+    ensure!(
+        await_exit(&mut next)?.code() == Some(2),
+        "a bad image should fail: {}",
+        next.stderr.text()
+    );
     holds(&next.stderr.text(), &["InvalidImageName", "--image"])?;
     await_removal(world)
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::net::IpAddr;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 use svctrace_lab::plan::Node;
 use svctrace_lab::stage::{Process, sys};
@@ -25,15 +25,23 @@ pub fn service_address(world: &World) -> IpAddr {
 /// Starts them once, with [`CLIENT`] on the first node and a web server on the second.
 pub fn start(world: &World) -> Result<()> {
     if world.has_kubelets.replace(true) {
-        return Ok(());
+        return world.stage.with("kubelets", |_: &mut Vec<Process>| Ok(()));
     }
-    proxy::switch(world, Mode::Iptables)?;
     let nodes = world.lab.borrow().nodes.clone();
     fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +cpuset +memory +pids +hugetlb +io")?;
     let mut kubelets =
         nodes.iter().map(|node| start_on(world, node)).collect::<Result<Vec<_>>>()?;
 
+    proxy::switch(world, Mode::Iptables)?;
     crate::cluster::shell(world, "kubectl apply --validate=false -f deploy/rbac.yaml")?;
+    // A kubelet turns pods away for good while its Node shows no room for them.
+    for (node, kubelet) in nodes.iter().zip(&mut kubelets) {
+        api::until_served(kubelet, "its node is ready", || {
+            let status = world.api.get(&format!("/api/v1/nodes/{}", node.name))?["status"].take();
+            let mut conditions = status["conditions"].as_array().into_iter().flatten();
+            Ok(conditions.any(|it| it["type"] == "Ready" && it["status"] == "True"))
+        })?;
+    }
     let mut server = objects::pod(SERVER, "shop", &nodes[1].name);
     server["spec"]["containers"][0]["args"] = json!(["httpd", "-f"]);
     let pods = [objects::pod(CLIENT, "shopper", &nodes[0].name), server];
@@ -42,9 +50,13 @@ pub fn start(world: &World) -> Result<()> {
     let launcher = binding("Role", "svctrace/operator", "svctrace-launch");
     world.api.create(&[&pods[..], &[service, reader, launcher]].concat())?;
     for (pod, kubelet) in pods.iter().zip(&mut kubelets) {
-        api::until_served(kubelet, "its pod runs", || {
-            Ok(world.api.get(&path_of(pod))?["status"]["phase"] == "Running")
+        let status = || anyhow::Ok(world.api.get(&path_of(pod))?["status"].take());
+        api::until_served(kubelet, "its pod starts", || {
+            let status = status()?;
+            ensure!(status["phase"] != "Pending", "{status}");
+            Ok(true)
         })?;
+        ensure!(status()?["phase"] == "Running", "its pod does not run: {}", status()?);
     }
     world.stage.keep("kubelets", kubelets);
     proxy::await_rules(world, &["default/shop:http ->"])
@@ -104,7 +116,8 @@ fn start_on(world: &World, node: &Node) -> Result<Process> {
          mount --make-rshared /
          containerd --config {folder}/containerd.toml &
          for image in {built}/*.oci.tar; do ctr --connect-timeout 5m -n k8s.io images import $image; done
-         {kubelet} --config {folder}/kubelet.json --kubeconfig {access} --node-ip {address}",
+         {kubelet} --config {folder}/kubelet.json --kubeconfig {access} --node-ip {address} \
+           --housekeeping-interval 10m",
         built = world.built.display(),
         kubelet = world.tool("kubelet").display(),
         access = world.api.kubeconfig("admin"),
@@ -112,6 +125,7 @@ fn start_on(world: &World, node: &Node) -> Result<Process> {
     );
     let mut command = Command::new("unshare");
     command.args(["--pid", "--mount-proc", "--kill-child", "sh", "-ec", &script]);
+    command.envs(api::THRIFTY_GO);
     sys::set_host_name(&mut command, name.clone());
     sys::within(&node.netns, || Process::spawn(&mut command))
 }

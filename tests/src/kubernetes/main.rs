@@ -41,9 +41,9 @@ const CHECKS: &[Check] = &[
     ("api/probe", &[], findings::probe),
     ("api/out-of-reach", &[], access::out_of_reach),
     ("api/mistakes", &[], access::mistakes),
+    ("kubelet/two-nodes", &[Guest], cluster::two_nodes),
     ("kubelet/debug-node", &[Guest], cluster::debug_node),
     ("kubelet/pod-manifest", &[Guest], cluster::pod_manifest),
-    ("kubelet/two-nodes", &[Guest], cluster::two_nodes),
     ("kubelet/failing-nodes", &[Guest], cluster::failing_nodes),
     ("kubelet/client-dies", &[Guest], cluster::client_dies),
 ];

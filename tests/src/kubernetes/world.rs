@@ -154,6 +154,7 @@ impl World {
 
     /// Gives the trace and what went to standard error.
     pub fn finish(&self, mut tracer: Process) -> Result<(Trace, String)> {
+        api::await_exit(&mut tracer)?;
         let trace = tracer.trace()?;
         if self.verbose {
             println!("{}", tracer.stderr.text());
