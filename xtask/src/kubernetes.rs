@@ -20,7 +20,7 @@ const TOOLS: &[install::Need] =
 const PROGRAM: &str = "svctrace-kubernetes";
 
 /// With `local`, the checks that need a kubelet or IPVS are skipped.
-pub fn check(local: bool, cpus: usize, args: &[String]) -> Result<()> {
+pub fn check(local: bool, args: &[String]) -> Result<()> {
     [lab::TOOLS, guest::TOOLS, TOOLS].into_iter().try_for_each(install::packages)?;
     let (tools, scratch) = (tools()?, Scratch::new()?);
     let built = &scratch.0;
@@ -43,8 +43,12 @@ pub fn check(local: bool, cpus: usize, args: &[String]) -> Result<()> {
     if local {
         return as_root(&argv[0]).args(&argv[1..]).run();
     }
+    // The guest's clock counts instructions. On the real one, a cluster's periodic work is more
+    // than a busy machine can emulate, and its own timeouts expire.
+    let qemu_options = ["-icount", "shift=0", "-rtc", "clock=vm"].map(String::from).into();
     let time_limit = Duration::from_secs(60 * 60);
-    let guest = Guest { cpus, megabytes: 4096, time_limit, ..Guest::new(Series::ALL[1]) };
+    let guest =
+        Guest { cpus: 1, megabytes: 4096, qemu_options, time_limit, ..Guest::new(Series::ALL[1]) };
     let status = guest.run(&argv, |line| println!("{line}"))?;
     ensure!(status == 0, "the Kubernetes checks exited with status {status}");
     Ok(())

@@ -60,9 +60,6 @@ enum Task {
         /// Run on this machine's kernel, leaving out the checks that need a kubelet
         #[arg(long)]
         local: bool,
-        /// The guest's processors; one is quicker on a busy machine
-        #[arg(long, default_value_t = 2)]
-        cpus: usize,
         /// Name filters and options, as `cargo xtask kubernetes --local -- --help` lists them
         #[arg(allow_hyphen_values = true)]
         args: Vec<String>,
@@ -104,7 +101,7 @@ fn main() -> ExitCode {
         Task::Bench { part } => bench::run(part),
         Task::Lab { args } => scenarios(None, &args),
         Task::Guest { kernel, args } => scenarios(Some(kernel), &args),
-        Task::Kubernetes { local, cpus, args } => kubernetes::check(local, cpus, &args),
+        Task::Kubernetes { local, args } => kubernetes::check(local, &args),
         Task::Dist { arch, dev, boot } => {
             let profile = if dev { Profile::Dev } else { Profile::Release };
             dist::release(profile, arch.unwrap_or(Arch::HOST), boot)

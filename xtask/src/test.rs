@@ -30,7 +30,7 @@ pub fn all(everything: bool) -> Result<()> {
         bare::check(&dist::binary::build(Profile::Dev, Arch::HOST)?, Arch::HOST)
     })?;
     matrix::run(&lab, everything)?;
-    phase("Kubernetes", || kubernetes::check(false, 2, &[]))
+    phase("Kubernetes", || kubernetes::check(false, &[]))
 }
 
 pub fn phase<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {

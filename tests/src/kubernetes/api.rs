@@ -4,6 +4,7 @@ use std::fs;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -28,6 +29,12 @@ const UNUSED_APIS: [&str; 6] = [
     "flowcontrol.apiserver.k8s.io/v1",
 ];
 
+pub static IS_VERBOSE: AtomicBool = AtomicBool::new(false);
+
+pub fn is_verbose() -> bool {
+    IS_VERBOSE.load(Ordering::Relaxed)
+}
+
 pub struct Api {
     pub host: Host,
     folder: PathBuf,
@@ -35,11 +42,14 @@ pub struct Api {
 
 /// Looks seldom, since each look starts a process.
 pub fn until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
-    let patience = Duration::from_secs(if Feature::Guest.is_present() { 600 } else { 30 });
+    let patience = Duration::from_secs(if Feature::Guest.is_present() { 150 } else { 30 });
     let start = Instant::now();
     loop {
         let (asked, held) = (Instant::now(), holds());
         if matches!(held, Ok(true)) {
+            if is_verbose() {
+                println!("waited {} s until {what}", start.elapsed().as_secs());
+            }
             return Ok(());
         }
         ensure!(start.elapsed() < patience, "gave up waiting until {what}: {held:?}");
@@ -68,7 +78,7 @@ pub fn until_served(
     waited.with_context(|| last_words(server))
 }
 
-/// A guest that runs a whole cluster can take longer than the lab's own deadline.
+/// Says what it last printed, if it never does.
 pub fn await_exit(process: &mut Process) -> Result<ExitStatus> {
     until("it exits", || process.has_exited()).with_context(|| last_words(process))?;
     process.wait()
@@ -105,6 +115,7 @@ impl Api {
                  --service-account-issuer lab --service-account-key-file {folder}/cert
                  --service-account-signing-key-file {folder}/key
                  --kubelet-preferred-address-types InternalIP --enable-priority-and-fairness=false
+                 --watch-cache=false --feature-gates SizeBasedListCostEstimate=false
                  --runtime-config {}",
                 UNUSED_APIS.map(|api| format!("{api}=false")).join(",")
             ),

@@ -15,6 +15,7 @@ mod world;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -87,7 +88,8 @@ fn run(options: &Options) -> Result<bool> {
     ensure!(BridgeNetfilter.is_present(), "this kernel has no br_netfilter loaded; use the guest");
     sys::isolate()?;
     let start = Instant::now();
-    let world = World::new(&options.tools, options.verbose)?;
+    api::IS_VERBOSE.store(options.verbose, Ordering::Relaxed);
+    let world = World::new(&options.tools)?;
     println!("Kubernetes is up ({} s)", start.elapsed().as_secs());
     if options.scale {
         return scale::measure(&world).map(|()| true);

@@ -38,11 +38,10 @@ pub struct World {
     pub dns_service: Value,
     pub mode: Cell<Option<Mode>>,
     pub has_kubelets: Cell<bool>,
-    verbose: bool,
 }
 
 impl World {
-    pub fn new(tools: &Path, verbose: bool) -> Result<Self> {
+    pub fn new(tools: &Path) -> Result<Self> {
         let mut lab = Lab::new(BRIDGED.two_nodes(), Dice::new("kubernetes", 0), "k");
         let node = lab.first_node();
         let (web, dns) = (lab.pod(&node, "web"), lab.pod(&node, "dns"));
@@ -77,7 +76,6 @@ impl World {
             dns,
             services,
             dns_service,
-            verbose,
         };
         world.start_coredns()?;
         Ok(world)
@@ -156,7 +154,7 @@ impl World {
     pub fn finish(&self, mut tracer: Process) -> Result<(Trace, String)> {
         api::await_exit(&mut tracer)?;
         let trace = tracer.trace()?;
-        if self.verbose {
+        if api::is_verbose() {
             println!("{}", tracer.stderr.text());
             trace.flows.iter().for_each(|flow| println!("{flow}\n  {:?}", flow.rest));
         }
