@@ -1,6 +1,5 @@
 //! A copy of a `struct sk_buff`: one read of the whole is cheaper than one for each field.
 
-use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 
 use crate::abi::{ABSENT, SKB_COPY};
@@ -39,12 +38,12 @@ impl Buffer {
         self.address = address;
     }
 
-    /// A tc program's context is the `sk_buff`. Returns its address as a plain number.
+    /// Takes a pointer that the verifier tracks, and returns it as a plain number.
     #[inline(always)]
-    pub fn set_address(&mut self, context: *const __sk_buff) -> u64 {
+    pub fn set_address(&mut self, pointer: u64) -> u64 {
         // SAFETY: both point into `self`. The verifier forgets a pointer that passes through a map.
         unsafe {
-            (&raw mut self.address).write_volatile(context as u64);
+            (&raw mut self.address).write_volatile(pointer);
             (&raw const self.address).read_volatile()
         }
     }

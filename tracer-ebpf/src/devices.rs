@@ -9,6 +9,9 @@ use crate::abi::{ABSENT, device_key};
 use crate::kernel::{Net, blurred, jiffies, offset, opaque, read, scatter, setting, value};
 
 const DEVICE_BITS: u32 = 14;
+const INDEXES: u32 = 1024;
+/// In place of a device, where two have had one slot.
+const SEVERAL: u64 = 1;
 const TRACED: u64 = 1;
 const HAS_TC: u64 = 1 << 1;
 const HAS_TWIN: u64 = 1 << 2;
@@ -17,6 +20,16 @@ const HAS_TWIN: u64 = 1 << 2;
 static TC_DEVICES: HashMap<u64, u8> = HashMap::with_max_entries(1024, 0);
 #[map]
 static DEVICES: Array<u64> = Array::with_max_entries(1 << DEVICE_BITS, 0);
+
+/// The devices that have tc programs, by index, for those programs to look up.
+#[map]
+static BY_INDEX: Array<u64> = Array::with_max_entries(INDEXES, 0);
+
+/// Saves a tc program from reading its packet's device. Only a guess, until each device has sent.
+#[inline(always)]
+pub fn with_index(index: u32) -> Option<u64> {
+    BY_INDEX.get(index % INDEXES).copied().filter(|&device| device > SEVERAL)
+}
 
 /// From the top: a tag of 24 bits, the expiry in 16, the viewpoint in 21, and the flags.
 #[derive(Clone, Copy)]
@@ -71,9 +84,13 @@ fn examine(device: u64) -> u64 {
     if !net.is_traced() {
         return expiry(0);
     }
-    let key = device_key(net.key(), read(device, offset!(dev_index)));
+    let index = read(device, offset!(dev_index));
+    let key = device_key(net.key(), index);
     // Someone may have removed the qdisc, or given the index to a new device.
     let has_tc = TC_DEVICES.get_ptr(key).is_some() && read::<u64>(device, offset!(dev_tc)) != 0;
+    if has_tc && let Some(known) = value(BY_INDEX.get_ptr_mut(index % INDEXES)) {
+        *known = if *known == 0 || *known == device { device } else { SEVERAL };
+    }
     // A new device can get a deleted one's address, so a reason not to look must not last.
     let mut word =
         TRACED | if has_tc { HAS_TC | expiry(0) } else { expiry(setting!(jiffies_per_second)) };

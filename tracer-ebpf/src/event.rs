@@ -27,7 +27,7 @@ pub enum Owner {
     Receive,
     Transmit,
     Drop,
-    Wakeup,
+    Delivery,
     Kprobe,
 }
 

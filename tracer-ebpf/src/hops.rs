@@ -11,7 +11,7 @@ use aya_ebpf::programs::{RawTracePointContext, TcContext};
 use crate::abi::{flag, kind};
 use crate::buffer::{IPV4, IPV6, VLAN};
 use crate::decide::decide;
-use crate::devices::Device;
+use crate::devices::{self, Device};
 use crate::event::{Owner, Scratch};
 use crate::follow::{self, Note};
 use crate::headers::{Linear, Whole};
@@ -152,10 +152,11 @@ fn on_tc(context: *const __sk_buff, is_ingress: bool) -> Option<()> {
     let packet = Whole::of(context).filter(|&packet| scratch.headers.parse(packet))?;
     // SAFETY: tc always passes a valid context.
     let fields = unsafe { &*context };
-    let (mut skb, mut device, mut viewpoint) = (0, 0, u64::from(fields.ifindex) << 8);
+    let (mut skb, mut viewpoint) = (0, u64::from(fields.ifindex) << 8);
     if setting!(can_read) != 0 {
-        skb = scratch.buffer.set_address(context);
-        device = read(skb, offset!(skb_dev));
+        skb = scratch.buffer.set_address(context as u64);
+        let device =
+            devices::with_index(fields.ifindex).unwrap_or_else(|| read(skb, offset!(skb_dev)));
         viewpoint = if is_ingress { device } else { Device::at(device).sending_viewpoint(device) };
     }
     let is_handed = is_ingress && setting!(can_read) != 0 && note.is_about(skb);
@@ -170,6 +171,7 @@ fn on_tc(context: *const __sk_buff, is_ingress: bool) -> Option<()> {
     scratch.begin(if is_ingress { kind::RECEIVE } else { kind::TRANSMIT });
     if setting!(can_read) != 0 {
         scratch.buffer.load(skb);
+        let device = scratch.buffer.field(offset!(skb_dev));
         scratch.describe(Net::of_device(device), device);
     } else {
         scratch.event.netns = setting!(only_netns);

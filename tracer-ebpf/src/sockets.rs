@@ -1,7 +1,7 @@
 //! Packets reaching a socket.
 
-use aya_ebpf::macros::{kprobe, raw_tracepoint};
-use aya_ebpf::programs::{ProbeContext, RawTracePointContext};
+use aya_ebpf::macros::{fentry, kprobe, raw_tracepoint};
+use aya_ebpf::programs::{FEntryContext, ProbeContext, RawTracePointContext};
 
 use crate::abi::{flag, kind};
 use crate::event::{Owner, Scratch};
@@ -9,15 +9,28 @@ use crate::headers::{Class, Linear};
 use crate::kernel::{Net, argument, offset, read, read_into};
 use crate::{follow, hops};
 
+/// Every datagram comes here, and fentry costs a third of what the kprobe does.
+#[fentry]
+fn svctrace_enqueue(context: FEntryContext) -> i32 {
+    let Some(Scratch { buffer, .. }) = Scratch::of(Owner::Delivery) else { return 0 };
+    let (socket, skb) = (buffer.set_address(context.arg(0)), buffer.set_address(context.arg(1)));
+    on_datagram(Owner::Delivery, socket, skb);
+    0
+}
+
 #[kprobe]
 fn svctrace_udp(context: ProbeContext) -> u32 {
-    let (socket, skb) = (argument(&context, 0), argument(&context, 1));
+    on_datagram(Owner::Kprobe, argument(&context, 0), argument(&context, 1));
+    0
+}
+
+#[inline(always)]
+fn on_datagram(owner: Owner, socket: u64, skb: u64) {
     if follow::is_noted(skb)
-        && let Some(scratch) = Scratch::about(Owner::Kprobe, kind::DELIVER, skb, socket)
+        && let Some(scratch) = Scratch::about(owner, kind::DELIVER, skb, socket)
     {
         send_datagram(scratch, socket);
     }
-    0
 }
 
 #[kprobe]
@@ -47,7 +60,7 @@ fn on_wakeup(socket: u64) -> Option<()> {
     if !Net::of_socket(socket).is_traced() {
         return None;
     }
-    let scratch = Scratch::about(Owner::Wakeup, kind::DELIVER, skb, socket)?;
+    let scratch = Scratch::about(Owner::Delivery, kind::DELIVER, skb, socket)?;
     let ip_header = scratch.buffer.ip_header();
     if scratch.headers.parse(Linear(ip_header))
         && scratch.headers.class == Class::Udp

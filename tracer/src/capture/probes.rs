@@ -4,7 +4,7 @@ use std::path::Path;
 
 use aya::Ebpf;
 use aya::programs::links::FdLink;
-use aya::programs::{KProbe, ProgramError, RawTracePoint, SchedClassifier};
+use aya::programs::{FEntry, KProbe, ProgramError, RawTracePoint, SchedClassifier};
 
 use super::attached::Probe;
 use super::btf::Btf;
@@ -123,6 +123,15 @@ pub fn attach_kprobes(
     if !Path::new(KPROBE_SOURCE).exists() {
         return miss(coverage, "kprobes", "this kernel was built without them".into());
     }
+    if !coverage.has(UDP_DELIVERY) && mismatch(btf, UDP_DELIVERY, (1, SKB)).is_none() {
+        match attach_fentry(ebpf) {
+            Ok(probe) => {
+                probes.push(probe);
+                coverage.attached.push(UDP_DELIVERY.into());
+            }
+            Err(error) => log::debug!("a kprobe stands in for fentry: {}", explain(&error)),
+        }
+    }
     for probe in KPROBES {
         for &(function, module) in probe.functions {
             let is_module_loaded = || Path::new("/sys/module").join(module).exists();
@@ -150,6 +159,14 @@ pub fn attach_kprobes(
             note(coverage, function, find(ebpf, probe.program).and_then(attach));
         }
     }
+}
+
+/// aya's fentry reaches only the functions outside modules.
+fn attach_fentry(ebpf: &mut Ebpf) -> Result<Probe, ProgramError> {
+    let program: &mut FEntry = find(ebpf, "svctrace_enqueue")?;
+    program.load(UDP_DELIVERY, &aya::Btf::from_sys_fs()?)?;
+    let link = program.attach().and_then(|id| program.take_link(id))?;
+    Ok(Probe { name: UDP_DELIVERY, link_id: None, _link: Box::new(link) })
 }
 
 /// A kprobe dies with its module, and does not come back with it.
