@@ -13,6 +13,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
+use bytes::Bytes;
 use foldhash::HashMap;
 
 use crate::diagnose::{FactStore, History, NodeRecord, Nodes};
@@ -103,6 +104,7 @@ pub struct Analysis {
     /// DNS questions that failed lately, whose further retries are not new flows.
     given_up: HashMap<u64, (&'static str, Timestamp)>,
     updates: Vec<Update>,
+    parsed: (Bytes, u32, Option<Packet>),
 }
 
 impl Analysis {
@@ -123,6 +125,7 @@ impl Analysis {
             queries: queries::Queries::default(),
             given_up: HashMap::default(),
             updates: Vec::new(),
+            parsed: Default::default(),
         }
     }
 
@@ -217,7 +220,7 @@ impl Analysis {
     }
 
     fn observe(&mut self, node: NodeId, time: Timestamp, seen: Observation) -> Option<Placement> {
-        let packet = Packet::parse(&seen.bytes, seen.length)?;
+        let packet = self.parse(&seen)?;
         let placed = self.tracker.place(Sighting { node, time, seen, packet })?;
         let state =
             self.states.entry(placed.flow).or_insert(FlowState { node, ..FlowState::default() });
@@ -247,6 +250,16 @@ impl Analysis {
             self.make_room(time);
         }
         Some(placement)
+    }
+
+    /// Most observations have the same bytes as the one before.
+    fn parse(&mut self, seen: &Observation) -> Option<Packet> {
+        let (bytes, length, packet) = &mut self.parsed;
+        if *length != seen.length || *bytes != seen.bytes {
+            (*bytes, *length) = (seen.bytes.clone(), seen.length);
+            *packet = Packet::parse(bytes, *length);
+        }
+        packet.clone()
     }
 
     fn tick(&mut self, node: NodeId, time: Timestamp) {

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use bytes::BytesMut;
+use bytes::Bytes;
 use compact_str::{CompactString, format_compact};
 use foldhash::HashMap;
 
@@ -29,6 +29,26 @@ pub struct Decoder {
     pub markers: Markers,
     pub jiffies_per_second: u32,
     pub snaplen: usize,
+    pub previous: Option<Captured>,
+}
+
+/// Most events are about the same bytes as the one before, and share what was made of them.
+pub struct Captured {
+    whole: Bytes,
+    length: u32,
+    packet: Packet,
+    kept: Bytes,
+}
+
+impl Captured {
+    fn new(bytes: &[u8], length: u32, snaplen: usize) -> Option<Self> {
+        let (packet, whole) = (Packet::parse(bytes, length)?, Bytes::copy_from_slice(bytes));
+        let kept = match bytes.get(..packet.kept_length(snaplen)) {
+            Some(part) if part.len() < bytes.len() => Bytes::copy_from_slice(part),
+            _ => whole.clone(),
+        };
+        Some(Self { whole, length, packet, kept })
+    }
 }
 
 impl Decoder {
@@ -43,22 +63,25 @@ impl Decoder {
             _ => (None, record),
         };
         let (raw, bytes) = take::<RawEvent>(record)?;
-        let packet = Packet::parse(bytes, raw.length)?;
+        let outer_is_ipv6 = bytes.first()? >> 4 == 6;
+        let event = self.event(raw, detail, outer_is_ipv6)?;
+        if !self.previous.as_ref().is_some_and(|it| it.length == raw.length && it.whole == bytes) {
+            self.previous = Captured::new(bytes, raw.length, self.snaplen);
+        }
+        let Captured { packet, kept, .. } = self.previous.as_ref()?;
         let has = |flag| raw.flags & flag != 0;
         let payload = bytes.get(packet.payload_offset..).unwrap_or_default();
-        let kept = &bytes[..bytes.len().min(packet.kept_length(self.snaplen))];
-        let outer_is_ipv6 = bytes[0] >> 4 == 6;
         let observation = Observation {
             netns: raw.netns,
             device: device(raw.device_index, &raw.device_name),
-            event: self.event(raw, detail, outer_is_ipv6)?,
-            bytes: BytesMut::from(kept).freeze(),
+            event,
+            bytes: kept.clone(),
             length: raw.length,
             ethernet: has(flag::ETHERNET).then(|| ethernet(&raw.macs)),
             vlan: has(flag::VLAN).then_some(raw.vlan),
             buffer: raw.buffer,
             mark: raw.mark,
-            tracking: self.tracking(raw, &packet, outer_is_ipv6),
+            tracking: self.tracking(raw, packet, outer_is_ipv6),
             checksum: match raw.summed {
                 _ if !has(flag::BUFFER) => ChecksumState::Unknown,
                 0 => ChecksumState::Unchecked,

@@ -176,6 +176,7 @@ impl Capture {
                 markers: std::mem::take(&mut attachments.markers),
                 jiffies_per_second: settings.jiffies_per_second,
                 snaplen: options.snaplen,
+                previous: None,
             },
             ring: take(&mut ebpf, "EVENTS")?,
             losses: loss::Losses::new(
