@@ -15,6 +15,7 @@ use crate::stage::Process;
 
 /// With few pods their veths have tc programs; with more, the tracepoints cover them.
 const POD_COUNTS: [u8; 2] = [2, 12];
+const WARM_UP: u32 = 100;
 const LOOKUPS: u32 = 500;
 /// Lets a tracer on the same processor keep up.
 const BETWEEN_LOOKUPS: Duration = Duration::from_millis(4);
@@ -32,6 +33,8 @@ pub fn run(svctrace: &Path) -> Result<()> {
         Feature::Guest.is_present(),
         "instructions are counted in a guest: run `cargo xtask bench`"
     );
+    // Or fetching its pages from outside the guest would count as its work.
+    fs::read(svctrace)?;
     let mut rig = Rig::new()?;
     for pods in POD_COUNTS {
         rig.grow_to(pods)?;
@@ -70,6 +73,8 @@ pub fn run(svctrace: &Path) -> Result<()> {
 impl Costs {
     fn measure(rig: &Rig) -> Result<Self> {
         rig.stage.apply(&rig.node.run("conntrack --flush"))?;
+        rig.with_lookups(|lookup| (0..WARM_UP).try_for_each(|_| lookup()))?;
+        sleep(AFTERMATH);
         let round_trip = rig.with_round_trips(|action| mean(action, 3000))?;
         let bulk = rig.with_bulk(|action| mean(action, 500))?;
         sleep(AFTERMATH);
@@ -84,7 +89,7 @@ impl Costs {
 
 /// The processor is never idle meanwhile, so the time that passes is all that was done.
 fn mean(action: &Action, count: u32) -> Result<f64> {
-    (0..100).try_for_each(|_| action())?;
+    (0..WARM_UP).try_for_each(|_| action())?;
     let start = Instant::now();
     (0..count).try_for_each(|_| action())?;
     Ok(start.elapsed().as_nanos() as f64 / f64::from(count))
