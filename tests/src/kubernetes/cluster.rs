@@ -121,7 +121,11 @@ pub fn two_nodes(world: &World) -> Result<()> {
     is_healthy(flow_to(&trace, "tcp", address)?)?;
     is_named(healthy, [CLIENT, "default/shop:http", SERVER].map(Some))?;
     holds(&Value::from(healthy.timeline.clone()).to_string(), &["node1", "node2"])?;
-    blames(dropped, "rule-drop", &[&second.name, "FORWARD"])?;
+    blames(
+        dropped,
+        "rule-drop",
+        &[&format!("node {}", second.name), "FORWARD", &format!("pod {CLIENT} on node1")],
+    )?;
     let (replay, _) = world.finish(world.svctrace(&format!("read --json {file}"))?)?;
     ensure!(replay.sorted_flows() == trace.sorted_flows(), "the replay differs");
     await_removal(world)

@@ -47,7 +47,8 @@ fn wait() -> Result<()> {
     Ok(io::copy(&mut tracer, &mut io::sink()).map(drop)?)
 }
 
-fn trace(args: trace::Args) -> Result<Outcome> {
+fn trace(mut args: trace::Args) -> Result<Outcome> {
+    args.is_one_of_a_cluster = true;
     let mut pod = patiently(|| UnixStream::connect(SOCKET)).context("this is no tracer pod")?;
     thread::spawn(move || {
         let _ = pod.read(&mut [0]);

@@ -12,7 +12,7 @@ use crate::capture::{self, Capture};
 use crate::flow::judge::SETTLE;
 use crate::kube::Cluster;
 use crate::model::{Answer, Entry, Fact, NodeId, Query, Record, Start};
-use crate::node::{Namespaces, Node};
+use crate::node::{Namespaces, Node, Territory};
 
 const THIS_NODE: NodeId = NodeId(0);
 const TICK_MILLIS: u8 = 50;
@@ -34,6 +34,7 @@ pub struct Live {
     node: Node,
     cluster: Option<Cluster>,
     namespaces: Arc<Namespaces>,
+    territory: Option<Territory>,
     start: Start,
     stop: Stop,
 }
@@ -59,7 +60,20 @@ impl Live {
             api_wait: cluster.as_ref().map(|cluster| cluster.wait),
             ..Start::default()
         };
-        Ok(Self { capture, node: Node::new(namespaces.clone()), cluster, namespaces, start, stop })
+        Ok(Self {
+            capture,
+            node: Node::new(namespaces.clone()),
+            cluster,
+            namespaces,
+            territory: None,
+            start,
+            stop,
+        })
+    }
+
+    /// Leaves out what happens on other nodes of the same kernel, which have their own tracers.
+    pub fn keep_to_own_node(&mut self) {
+        self.territory = Territory::if_nested(self.namespaces.clone());
     }
 
     pub fn start(&self) -> &Start {
@@ -172,7 +186,11 @@ impl Live {
     fn read(&mut self, session: &mut Session) -> Result<bool> {
         let mut pushed = Ok(());
         let is_behind = self.capture.read(|time, record| {
-            if pushed.is_ok() {
+            let is_own = match (&record, &mut self.territory) {
+                (Record::Observation(seen), Some(territory)) => territory.holds(seen.netns),
+                _ => true,
+            };
+            if pushed.is_ok() && is_own {
                 pushed = session.push(Entry { node: THIS_NODE, time, record });
             }
         });

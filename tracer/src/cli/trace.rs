@@ -40,6 +40,8 @@ pub struct Args {
     /// Panic when COMMAND exits, to test that nothing is left attached
     #[arg(long, hide = true)]
     test_panic: bool,
+    #[arg(skip)]
+    pub is_one_of_a_cluster: bool,
     /// Run this once attached, wait for its last answers, and stop
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -71,6 +73,9 @@ pub fn run(args: Args) -> Result<Outcome> {
         args.output.timeout.unwrap_or(DEFAULT_TIMEOUT),
         cluster,
     )?;
+    if args.is_one_of_a_cluster {
+        live.keep_to_own_node();
+    }
     let recording = args.record.create(&options.selection, &args.output)?;
     let nodes = std::slice::from_ref(live.start());
     let mut session = Session::begin(&args.output, options.selection, recording, nodes)?;

@@ -7,6 +7,7 @@ pub mod links;
 mod modules;
 mod namespaces;
 mod neighbours;
+mod nested;
 pub mod netfilter;
 pub mod netlink;
 mod pods;
@@ -24,6 +25,7 @@ use std::io;
 use std::sync::Arc;
 
 pub use namespaces::{Error, Namespaces};
+pub use nested::Territory;
 pub use resolv::resolv_conf;
 pub use sys::avoid_name_service_plugins;
 
