@@ -72,7 +72,7 @@ impl Device {
     #[inline(always)]
     pub fn sending_viewpoint(self, address: u64) -> u64 {
         // Without a branch, for the verifier's sake.
-        let if_alone = opaque(self.0 / HAS_TWIN & 1).wrapping_sub(1);
+        let if_alone = opaque((self.0 / HAS_TWIN) & 1).wrapping_sub(1);
         self.0 & 0xff_fff8 | address & if_alone
     }
 }
