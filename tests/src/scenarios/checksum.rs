@@ -17,6 +17,15 @@ pub fn add(all: &mut Catalogue) {
     all.add("tunnel/outer-checksum", &tunnels[..2], outer_checksum);
     all.add("tunnel/frame-swallowed", &[relayed], swallowed);
     all.add("tunnel/frame-swallowed-without-contrast", &[relayed], swallowed_without_contrast);
+    all.add("tunnel/frame-swallowed-under-one-tracer", &[relayed], |lab| {
+        let (near, far) = (lab.first_node(), lab.last_node());
+        let (web, (_, app)) = (lab.pod(&near, "web"), lab.app(&far));
+        Case::fault(near.fit_card(Card::Swallows)).one_tracer().attempt(
+            web.get(app.target()),
+            TimesOut,
+            lost(),
+        )
+    });
     all.add("tunnel/node-port-checksum", &[relayed], node_port_checksum);
     all.add("tunnel/node-port-filtered", &[vxlan], node_port_filtered);
     all.add("tunnel/node-port-forward-policy", &[vxlan], node_port_forward_policy);

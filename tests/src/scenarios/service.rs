@@ -18,6 +18,7 @@ pub fn add(all: &mut Catalogue) {
     let remote = [ROUTED.two_nodes(), BRIDGED.two_nodes().nftables()];
     all.add("service/no-local-endpoints", &remote, no_local_endpoints);
     all.add("service/rules-missing", &[ROUTED, BRIDGED.ipv6().nftables()], rules_missing);
+    all.add("service/request-untracked", &[ROUTED], request_untracked);
     all.add("service/stale-entry", &[BRIDGED, ROUTED.nftables(), BRIDGED.ipv6()], stale_entry);
     all.add("service/stale-entry", &[BRIDGED.ipvs()], stale_entry);
     all.add("service/entry-predates-service", &[BRIDGED, ROUTED.ipv6()], entry_predates_service);
@@ -106,6 +107,17 @@ fn rules_missing(lab: &mut Lab) -> Case {
         .options(format!("--service-cidr {}", lab.service_net))
         .attempt(web.get(app.target()), TimesOut, expect)
         .fix(lab.sync(&app))
+}
+
+fn request_untracked(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, dns) = lab.dns(&node);
+    let rule = "PREROUTING -p udp --dport 53 -m comment --comment fast-dns -j CT --notrack";
+    let expect = Expect::failed("request-untracked").naming(&[&dns.address, &"raw", &"fast-dns"]);
+    Case::fault(lab.iptables(&node, "raw", format!("-A {rule}")))
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .printed_fix(lab.iptables(&node, "raw", format!("-D {rule}")))
 }
 
 /// Makes a conntrack entry that lasts until the trace begins, however slow the machine.

@@ -13,7 +13,9 @@ use crate::model::{Protocol, Timestamp};
 
 /// How long a flow waits for one round of facts, and for how many rounds.
 const FACT_PATIENCE: Duration = Duration::from_secs(3);
-const MOST_ROUNDS: u8 = 24;
+const MOST_ROUNDS: u8 = 40;
+/// A long one-way stream would otherwise have the node read every second.
+const LONGEST_ACQUITTAL: Duration = Duration::from_secs(60);
 /// A failed flow's retries go on for long, with gaps that double.
 const LINGER_FAILED: Duration = Duration::from_secs(70);
 const LINGER_TCP: Duration = Duration::from_secs(2);
@@ -42,9 +44,12 @@ impl Analysis {
             if self.waits_for(id, wanted, now) {
                 return self.put_off(id, now + Duration::from_nanos(1));
             }
-            self.states
-                .entry(id)
-                .and_modify(|state| state.is_acquitted = outcome.trouble.is_none());
+            let age = self.tracker.flow(id).map(|flow| now - flow.began()).unwrap_or_default();
+            if let Some(state) =
+                self.states.get_mut(&id).filter(|_| outcome.verdict != Verdict::Failed)
+            {
+                state.acquitted_until = now + (age / 4).min(LONGEST_ACQUITTAL);
+            }
         }
         let Some(state) = self.states.get_mut(&id) else { return };
         (state.is_waiting, state.is_troubled) = (outcome.is_waiting, outcome.verdict.is_troubled());

@@ -74,8 +74,8 @@ struct FlowState {
     is_waiting: bool,
     is_troubled: bool,
     was_shown: bool,
-    /// Nothing was proven against its unanswered datagram.
-    is_acquitted: bool,
+    /// Nothing was proven against an unanswered datagram, so none before this time is tried.
+    acquitted_until: Timestamp,
     /// Whether the history knows the flow, and whether as an answered one.
     noted: Option<bool>,
     /// For a reported flow, how long it is kept after its last packet.

@@ -27,11 +27,13 @@ impl Analysis {
     /// Fails the flow if its suspect datagram has a proven cause. `None` if there is none to try.
     pub(super) fn try_suspect(&self, id: FlowId, outcome: &mut Outcome) -> Option<Wanted> {
         let (trouble, state) = (outcome.suspect?, self.states.get(&id)?);
-        if state.is_acquitted || !(state.selected || self.options.selection.is_default()) {
+        let flow = self.tracker.flow(id)?;
+        let began = flow.trips.get(trouble.trip)?.began();
+        if began < state.acquitted_until || !(state.selected || self.options.selection.is_default())
+        {
             return None;
         }
-        let flow = self.tracker.flow(id)?;
-        let facts = Facts::new(&self.facts, flow.began());
+        let facts = Facts::new(&self.facts, began);
         let finding = self.diagnose(flow, trouble, &facts, true);
         if finding.is_some_and(|finding| finding.certainty == Certainty::Proven) {
             *outcome = Outcome::failed(trouble, None);

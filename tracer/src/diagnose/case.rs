@@ -24,6 +24,7 @@ pub struct NodeRecord {
 
 pub type Nodes = BTreeMap<NodeId, NodeRecord>;
 
+#[derive(Clone, Copy)]
 pub struct Case<'a> {
     pub flow: &'a Flow,
     /// The packet that went wrong.
@@ -94,6 +95,11 @@ impl<'a> Case<'a> {
 
     pub fn has_probe(&self, node: NodeId, probe: &str) -> bool {
         self.nodes.get(&node).is_some_and(|record| record.start.coverage.has(probe))
+    }
+
+    /// The same flow, with another of its packets in question.
+    pub fn about(&self, trip: &'a Trip) -> Self {
+        Self { trip, ..*self }
     }
 
     pub fn last(&self) -> &'a Sighting {

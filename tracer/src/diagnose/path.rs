@@ -1,6 +1,6 @@
 //! Where the troubled packet was in the shape of the cluster: nodes, uplinks, tunnels and peers.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::case::Case;
 use crate::model::flow::Symptom;
@@ -8,15 +8,55 @@ use crate::model::link::{Link, Namespace};
 use crate::model::observation::Drop;
 use crate::model::trip::{Place, Sighting};
 
+/// Addresses that are reserved for nothing, so that only a default route covers them.
+const NOWHERE: (Ipv4Addr, Ipv6Addr) =
+    (Ipv4Addr::new(192, 0, 0, 8), Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 1));
+
 impl<'a> Case<'a> {
     /// The namespace, if it is a node's rather than a pod's.
     pub fn node_namespace(&self, place: Place) -> Option<&'a Namespace> {
         self.namespace(place).filter(|found| found.is_host || found.is_node() && !found.is_pod)
     }
 
-    /// The packet's first sighting on a node.
-    pub fn first_on_node(&self) -> Option<&'a Sighting> {
-        self.trip.path().find(|at| self.node_namespace(at.place()).is_some())
+    /// The nodes that the packet passed, and the routers, which look the same.
+    pub fn nodes_passed(&self) -> Vec<Place> {
+        let mut places: Vec<Place> = self.trip.path().map(Sighting::place).collect();
+        places.dedup();
+        places.retain(|&place| self.node_namespace(place).is_some());
+        places
+    }
+
+    /// The node that should have translated the request: the first that has any Service's rules.
+    pub fn proxy_node(&self) -> Option<Place> {
+        let (places, target) = (self.nodes_passed(), self.flow.asked().dst);
+        let has_rules = |place: &&Place| {
+            self.service(**place, target).is_some_and(|it| {
+                it.port.is_some() || !it.siblings.is_empty() || !it.neighbours.is_empty()
+            })
+        };
+        places.iter().find(has_rules).or(places.first()).copied()
+    }
+
+    /// The other end of the hop's device is a pod of this node. A node that is itself a container
+    /// has a veth for its uplink too, so the routes must tell.
+    pub fn is_toward_pod(&self, hop: &Sighting) -> bool {
+        let Some(link) =
+            self.link(hop).filter(|link| link.is_virtual_pair() && hop.tunnel().is_none())
+        else {
+            return false;
+        };
+        let far_end = if hop.is_receive() { hop.tuple().src } else { hop.tuple().dst }.ip();
+        let own = link.master.unwrap_or(link.index);
+        let route = self.route(hop.place(), far_end, hop.seen.mark);
+        if route.is_some_and(|route| route.gateway.is_some() && route.device == Some(own)) {
+            return false;
+        }
+        let nowhere = if far_end.is_ipv4() { NOWHERE.0.into() } else { NOWHERE.1.into() };
+        link.leads_to_pod()
+            || self
+                .route(hop.place(), nowhere, 0)
+                .and_then(|it| it.device)
+                .is_some_and(|uplink| uplink != own)
     }
 
     /// Where the packet left this node for the network.
@@ -24,7 +64,7 @@ impl<'a> Case<'a> {
         self.node_namespace(place)?;
         let hop = self.trip.within(place).rfind(|at| at.is_hop()).filter(|at| at.is_transmit())?;
         let link = self.link(hop)?;
-        let is_inward = link.leads_to_pod() || matches!(&*link.kind, "bridge" | "loopback");
+        let is_inward = matches!(&*link.kind, "bridge" | "loopback") || self.is_toward_pod(hop);
         // A tunnel whose outer packets are seen has not sent it anywhere yet.
         (!is_inward && link.tunnel.is_none()).then_some(hop)
     }
@@ -46,12 +86,17 @@ impl<'a> Case<'a> {
 
     /// The packet came into the sighting's namespace from a pod.
     pub fn is_from_pod(&self, at: &Sighting) -> bool {
-        let (first, arrival) =
-            (self.trip.first(), self.trip.within(at.place()).find(|hop| hop.is_receive()));
-        let is_born_in_pod =
-            self.trip.is_born_here() && self.namespace(first.place()).is_some_and(|it| it.is_pod);
-        is_born_in_pod && first.node == at.node
-            || arrival.and_then(|hop| self.link(hop)).is_some_and(Link::leads_to_pod)
+        let Some(came) = self.trip.within(at.place()).find(|hop| hop.is_receive()) else {
+            return false;
+        };
+        // Some CNIs give each pod a small subnet, with the node's end of the veth as its gateway.
+        let is_gateway = |link: &Link| {
+            link.is_virtual_pair()
+                && link.index != at.seen.device.index
+                && link.addresses.iter().any(|net| net.contains(&came.tuple().src.ip()))
+        };
+        self.is_toward_pod(came)
+            || came.tunnel().is_none() && self.link(came).is_some_and(is_gateway)
     }
 
     /// The device of this namespace that has the address.

@@ -210,10 +210,15 @@ impl Tracker {
             // Peers that all use one port write to each other unasked.
             _ => {
                 let end = request.last();
+                let comes_back = end.is_transmit()
+                    && sighting.is_receive()
+                    && end.seen.device == sighting.seen.device;
                 packet.tuple.src.port() == end.tuple().dst.port()
                     && packet.tuple.src.port() != packet.tuple.dst.port()
                     && flow.trips_of(Role::Reply).next().is_none()
-                    && (end.is_plain() || end.place() == sighting.place() && sighting.is_transmit())
+                    && (end.is_plain()
+                        || end.place() == sighting.place()
+                            && (sighting.is_transmit() || comes_back))
             }
         };
         answers.then_some((id, Role::Reply))

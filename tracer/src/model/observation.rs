@@ -141,7 +141,14 @@ impl Drop {
     }
 
     pub fn is_netfilter(&self) -> bool {
-        self.is("NETFILTER_DROP") || (self.reason.is_none() && self.function == "nf_hook_slow")
+        self.is("NETFILTER_DROP")
+            || self.is_after_queue()
+            || (self.reason.is_none() && self.function == "nf_hook_slow")
+    }
+
+    /// The program behind an NFQUEUE dropped it, or the rest of that netfilter hook did.
+    pub fn is_after_queue(&self) -> bool {
+        matches!(&*self.function, "nf_reinject" | "nfqnl_reinject")
     }
 
     pub fn is_no_socket(&self) -> bool {

@@ -7,6 +7,7 @@ use ipnet::IpNet;
 
 use super::checksum::{Offloading, TURN_OFF, contrasts, offloading};
 use super::prelude::*;
+use super::service::near_services;
 use crate::flow::Selector;
 use crate::model::NodeId;
 use crate::model::flow::Flow;
@@ -16,24 +17,35 @@ const CROSSING: Duration = Duration::from_millis(500);
 
 pub struct Peer {
     pub node: NodeId,
-    /// It is known to have the address, rather than to have answered for it before.
-    pub is_known: bool,
+    /// Known if it has the address, rather than having answered for it before.
+    pub place: Option<Place>,
 }
 
 /// The node that the packet was sent to, if that would have recorded its arrival.
 pub fn recording_peer(case: &Case, sent: &Sighting) -> Option<Peer> {
-    let peer = addressee(case, sent).filter(|peer| peer.node != sent.node)?;
+    let peer = addressee(case, sent)?;
+    // One tracer may watch several nodes that are namespaces of one machine.
+    let is_beside = peer.node == sent.node;
+    require(!is_beside || case.facts.store.namespace(peer.place?)?.is_node())?;
     let record = case.nodes.get(&peer.node)?;
     require(record.start.was_saved_alike(&case.nodes.get(&sent.node)?.start))?;
     require(record.began <= sent.time && sent.time + CROSSING <= record.latest)?;
     let seq = |trip: &Trip| trip.tcp().map(|tcp| (tcp.seq, trip.first().packet.payload_length > 0));
     let mut sendings =
         case.flow.trips_of(case.trip.role).filter(|trip| seq(trip) == seq(case.trip));
-    let has_seen = |trip: &Trip| trip.sightings.iter().any(|at| at.node == peer.node);
+    let is_there = |at: &Sighting| {
+        if is_beside { Some(at.place()) == peer.place } else { at.node == peer.node }
+    };
+    let has_seen = |trip: &Trip| trip.sightings.iter().any(is_there);
     require(!has_seen(case.trip))?;
     // In mid-connection each node samples by itself, but records what is sent again.
     let is_sampled = case.trip.tcp().is_some_and(|tcp| !tcp.has(Tcp::SYN));
     require(!is_sampled || sendings.clone().count() > 1 && !sendings.any(has_seen))?;
+    // A stream of datagrams is sampled once a second.
+    let is_stream = case.flow.protocol == Protocol::Udp && !case.flow.is_dns;
+    let mut lately =
+        case.flow.trips_of(case.trip.role).filter(|trip| sent.time - trip.began() <= 4 * CROSSING);
+    require(!is_stream || !lately.any(has_seen))?;
     let selection = &record.start.selection;
     let would_select = || {
         let sightings =
@@ -59,7 +71,7 @@ fn addressee(case: &Case, sent: &Sighting) -> Option<Peer> {
     if let Some((place, _)) =
         owner.or_else(|| case.elsewhere(here, has_pod).filter(|_| is_routed_away))
     {
-        return Some(Peer { node: place.node, is_known: true });
+        return Some(Peer { node: place.node, place: Some(place) });
     }
     let opposite =
         case.flow.trips_of(case.trip.role.opposite()).find(|trip| trip.first().node != sent.node);
@@ -70,7 +82,7 @@ fn addressee(case: &Case, sent: &Sighting) -> Option<Peer> {
             other.server_node.filter(|&node| went_there && node != other.client_node)
         })
     };
-    Some(Peer { node: opposite.map(|trip| trip.first().node).or_else(earlier)?, is_known: false })
+    Some(Peer { node: opposite.map(|trip| trip.first().node).or_else(earlier)?, place: None })
 }
 
 pub const LOST_BETWEEN_NODES: Cause = Cause {
@@ -90,10 +102,17 @@ fn lost_between_nodes(case: &Case) -> Option<Draft> {
     let is_plain_silence = last.is_plain() && case.symptom == Symptom::Unanswered;
     let sent = case.silent_exit().or(is_plain_silence.then_some(last))?;
     let peer = recording_peer(case, sent)?;
-    let (from, to) = (case.node(sent.node), case.node(peer.node));
+    let name = |node, place: Option<Place>| match place
+        .and_then(|place| case.facts.store.namespace(place))
+    {
+        Some(namespace) if peer.node == sent.node => &namespace.name,
+        _ => case.node(node),
+    };
+    let (from, to) = (name(sent.node, Some(sent.place())), name(peer.node, peer.place));
     let shifts =
         [sent.node, peer.node].map(|node| case.nodes.get(&node).and_then(|it| it.start.clock));
-    let is_aligned = shifts.iter().flatten().any(|shift| shift.packets > 0);
+    let is_aligned =
+        peer.node == sent.node || shifts.iter().flatten().any(|shift| shift.packets > 0);
     let summary = format!(
         "{} left {}, and never reached {to}, which was recording",
         case.packet(sent),
@@ -101,12 +120,16 @@ fn lost_between_nodes(case: &Case) -> Option<Draft> {
     );
     let passed =
         sent.tunnel().map(|_| contrasts(case, sent).collect::<Vec<_>>()).unwrap_or_default();
-    let draft =
-        Draft::new(peer.is_known && is_aligned, format!("lost between {from} and {to}"), summary)
-            .because(case.attempts())
-            .and((!is_aligned).then(|| {
-                "no packet was seen by both nodes, so their clocks are taken on trust".into()
-            }));
+    let draft = Draft::new(
+        peer.place.is_some() && is_aligned,
+        format!("lost between {from} and {to}"),
+        summary,
+    )
+    .because(case.attempts())
+    .and(
+        (!is_aligned)
+            .then(|| "no packet was seen by both nodes, so their clocks are taken on trust".into()),
+    );
     let Some(tunnel) = sent.tunnel() else {
         return Some(draft.fix(format!(
             "check that the network carries packets from {}: security groups, source and destination checks, and its routes",
@@ -150,13 +173,16 @@ fn is_pod_network(pod: IpAddr, other: IpAddr) -> bool {
 }
 
 fn not_masqueraded(case: &Case) -> Option<Draft> {
-    let sent = case.exit_from(case.first_on_node()?.place())?;
+    let sent = case.exit_from(*case.nodes_passed().first()?)?;
     require(sent.tunnel().is_none() && case.is_from_pod(sent))?;
     let end = case.last();
     let has_no_way_back = end.place() != sent.place()
         && case
             .route(end.place(), sent.tuple().src.ip(), 0)
             .is_some_and(|back| back.error.is_some())
+        && case
+            .route(end.place(), sent.tuple().dst.ip(), 0)
+            .is_some_and(|onward| onward.error.is_none())
         && (case.drop().is_none() || case.routing_drop().is_some());
     let is_silent = end.place() == sent.place() && case.silent_exit().is_some();
     require(has_no_way_back || is_silent && recording_peer(case, sent).is_none())?;
@@ -172,10 +198,11 @@ fn not_masqueraded(case: &Case) -> Option<Draft> {
     require(
         route.gateway.is_none() || route.prefix.is_some_and(|prefix| prefix.prefix_len() == 0),
     )?;
-    require(
-        case.service(sent.place(), sent.tuple().dst)
-            .is_none_or(|it| near_services(dst, &it.neighbours).is_none()),
-    )?;
+    require(case.service(sent.place(), sent.tuple().dst).is_none_or(|it| {
+        it.port.is_none()
+            && it.siblings.is_empty()
+            && near_services(dst, &it.neighbours, 16).is_none()
+    }))?;
     let shows_pods_routed = |other: &crate::diagnose::Brief| {
         let (from, to) = (other.sent.src.ip(), other.sent.dst.ip());
         let is_outward = !is_pod_network(src, to) && case.local_owner(sent.place(), to).is_none();
@@ -198,15 +225,8 @@ fn not_masqueraded(case: &Case) -> Option<Draft> {
         .because(format!("it took {}", super::routing::describe(case, sent.place(), route)))
         .because(format!("{} has {}", uplink.name, list(&uplink.addresses)));
     Some(draft.fix(format!(
-        "turn on the CNI's masquerading for traffic that leaves the cluster. If the network does route pod addresses, trace next on {dst}"
+        "turn on the CNI's masquerading for traffic that leaves the cluster. If the network does route pod addresses, trace next on {dst}. If that is a Service address, the node lacks its rules: pass --service-cidr to check"
     )))
-}
-
-/// The Service addresses that lie close enough to suggest that this is one too.
-fn near_services(address: IpAddr, services: &[IpAddr]) -> Option<String> {
-    let range = IpNet::new(address, if address.is_ipv4() { 16 } else { 112 }).ok()?;
-    let near: Vec<_> = services.iter().filter(|service| range.contains(*service)).take(3).collect();
-    (!near.is_empty()).then(|| list(near))
 }
 
 pub const LEFT_NODE_UNANSWERED: Cause = Cause {
@@ -234,7 +254,7 @@ fn left_node_unanswered(case: &Case) -> Option<Draft> {
     let is_direct =
         case.is_opening() && case.flow.backend().is_none() && case.flow.protocol != Protocol::Icmp;
     let rules = is_direct.then(|| case.service(place, sent.tuple().dst)).flatten();
-    let near = rules.and_then(|rules| near_services(sent.tuple().dst.ip(), &rules.neighbours));
+    let near = rules.and_then(|rules| near_services(sent.tuple().dst.ip(), &rules.neighbours, 16));
     let is_unmasked = case.flow.backend().is_some()
         && case.arrival(sent).is_some()
         && !case.is_from_pod(sent)

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::prelude::*;
 use crate::diagnose::{Brief, question_hash};
 use crate::model::packet::rcode_name;
+use crate::model::socket::Socket;
 
 /// A client that is told to use TCP does so at once.
 const FALLBACK_WITHIN: Duration = Duration::from_secs(2);
@@ -154,6 +155,10 @@ fn forwarding_loop(case: &Case) -> Option<Draft> {
             break (entry, flows.len());
         }
     };
+    // A server that reads nothing forwards nothing, and those were a local client's questions.
+    let sockets = || case.sockets(case.last().place(), server(case).port()).unwrap_or_default();
+    let is_unread = |it: &Socket| it.local.port() == server(case).port() && it.queued > 0;
+    require(circle.len() - entry > 2 || !was_delivered || !sockets().iter().any(is_unread))?;
     let circle: Vec<String> = circle[entry..].iter().map(IpAddr::to_string).collect();
     let summary =
         format!("the question {question} is forwarded in a circle: {}", circle.join(" → "));

@@ -136,7 +136,9 @@ fn stale(case: &Case) -> Option<Draft> {
     let is_filtered = case.drop().is_some_and(|(_, drop)| drop.is_netfilter() || drop.is_tc());
     require(case.is_opening() || !is_filtered)?;
     let (place, target) = (nat.place(), case.flow.asked().dst);
-    let port = case.service(place, target)?.port.as_ref()?;
+    let Some(port) = case.service(place, target)?.port.as_ref() else {
+        return rule_removed(case, nat);
+    };
     let is_ipvs = port.backend.is_none();
     let sent_here = case.trip.within(place).rfind(|at| at.tunnel().is_none())?;
     let chosen = nat
@@ -186,6 +188,25 @@ fn stale(case: &Case) -> Option<Draft> {
     Some(draft.run([case.set_sysctl(place, EXPIRE_WITHOUT_SERVER, 1), remove]))
 }
 
+/// The Service itself has gone, and its backend with it.
+fn rule_removed(case: &Case, nat: &Sighting) -> Option<Draft> {
+    let entry = nat.conntrack().filter(|it| it.state == ConntrackState::Established)?;
+    let (_, drop) = case.drop().filter(|_| case.flow.protocol == Protocol::Udp)?;
+    require(!drop.is_netfilter() && !drop.is_tc() && !drop.is("SOCKET_RCVBUFF"))?;
+    let query = rules::dnat_query(case.flow, nat, case.facts.store)?;
+    require(ask!(case, nat.place(), Rule(query))?.candidates.is_empty())?;
+    let (backend, target) = (entry.reply.src, entry.original.dst);
+    let summary = format!(
+        "an old conntrack entry in {} still sends {} to {backend}, though no rule translates {target} to that now",
+        case.place(nat.place()),
+        entry.original.src
+    );
+    let draft = Draft::likely(format!("stale conntrack entry leads to {}", backend.ip()), summary)
+        .because(case.fate())
+        .fix("delete the entries that lead there, and check that the Service still exists");
+    Some(draft.run([forget(case, nat.place(), Some(backend))]))
+}
+
 /// IPVS drops, unscheduled, the packets of an entry whose server has been deleted.
 fn server_removed(case: &Case) -> Option<Draft> {
     let (at, drop) = case.drop().filter(|(_, drop)| drop.is_netfilter())?;
@@ -225,7 +246,10 @@ fn predates_service(case: &Case) -> Option<Draft> {
     require(
         case.is_opening() && case.flow.backend().is_none() && case.flow.protocol != Protocol::Icmp,
     )?;
-    let (place, target) = (case.first_on_node()?.place(), case.flow.asked().dst);
+    // The trace may have seen the first attempt make the entry.
+    let latest = case.flow.trips_of(Role::Request).rfind(|trip| case.about(trip).is_opening())?;
+    let case = &case.about(latest);
+    let (place, target) = (case.proxy_node()?, case.flow.asked().dst);
     let at =
         case.trip.within(place).find(|at| at.conntrack().is_some_and(|it| it.is_confirmed()))?;
     let port = case.service(place, target)?.port.as_ref()?;
@@ -234,6 +258,8 @@ fn predates_service(case: &Case) -> Option<Draft> {
     )?;
     let query = rules::dnat_query(case.flow, at, case.facts.store)?;
     let rule = ask!(case, place, Rule(query))?.candidates.first();
+    // A rule that picks at random cannot be vouched for until a packet has met it. Any other must match.
+    require(rule.is_some() || port.endpoints.len() > 1 && port.name.is_some())?;
     let summary = format!(
         "a conntrack entry in {} was made before the rules for {} existed, so {} is not translated; {}",
         case.place(place),
@@ -241,7 +267,7 @@ fn predates_service(case: &Case) -> Option<Draft> {
         case.packet(case.trip.first()),
         where_new_flows_go(port)
     );
-    let draft = Draft::proven("old conntrack entry skips the Service's DNAT", summary)
+    let draft = Draft::new(rule.is_some(), "old conntrack entry skips the Service's DNAT", summary)
         .because(format!("the entry expects the reply {}, with no DNAT", at.conntrack()?.reply))
         .and(rule.map(|rule| format!("a new flow would be translated by {}", rules::name(rule))))
         .because(case.fate());

@@ -98,6 +98,9 @@ fn netfilter_drop(case: &Case) -> Option<Draft> {
     let search = rules::behind_drop(case, case.trip);
     let suspects = search.map_or(&[][..], |search| &search.candidates);
     let verdict = match (search, suspects.len()) {
+        (Some(_), 0) if drop.is_after_queue() => {
+            "No rule can have, which leaves the program behind an NFQUEUE".into()
+        }
         (None, _) => "The rules could not be read".into(),
         (_, 0) => "No rule that is there now can have done it".into(),
         (_, count) => format!("Any of {count} rules can have done it"),

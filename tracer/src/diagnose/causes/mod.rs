@@ -52,6 +52,7 @@ pub const IN_ORDER: &[&Cause] = &[
     &filter::NETFILTER_DROP,
     &tc::DROP,
     // These send a packet astray, to die of something else.
+    &service::REQUEST_UNTRACKED,
     &entry::PREDATES_SERVICE,
     &service::RULES_MISSING,
     &hairpin::DISABLED,
@@ -103,6 +104,7 @@ pub const FAMILIES: &[Family] = &[
             &service::NO_ENDPOINTS,
             &service::NO_LOCAL_ENDPOINTS,
             &service::RULES_MISSING,
+            &service::REQUEST_UNTRACKED,
             &kubernetes::NOT_AN_ENDPOINT,
             &entry::STALE,
             &entry::PREDATES_SERVICE,

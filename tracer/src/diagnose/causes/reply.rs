@@ -116,17 +116,21 @@ fn untracked(case: &Case) -> Option<Draft> {
     let nat = missed_translation(case)?;
     let is_untracked =
         |at: &&Sighting| at.seen.tracking == Tracking::Untracked && at.tunnel().is_none();
-    let at = case.trip.within(nat.place()).find(is_untracked)?;
+    let seen = case.trip.within(nat.place()).find(is_untracked);
+    // UDP forgets the conntrack state before a packet for the node itself is seen again.
+    let at =
+        seen.or(Some(case.last()).filter(|at| at.place() == nat.place() && !at.is_transmit()))?;
     let rule = rules::behind_notrack(case, at).and_then(rules::sole);
+    require(seen.is_some() || rule.is_some())?;
     let summary = format!(
         "{} exempted the reply from conntrack in {}, so NAT was not undone. It {}",
         rule.map_or("a NOTRACK rule".into(), rules::name),
         case.place(nat.place()),
         arrived_wrong(case)
     );
-    let draft = Draft::proven("reply lost its un-DNAT to NOTRACK", summary)
+    let draft = Draft::new(seen.is_some(), "reply lost its un-DNAT to NOTRACK", summary)
         .and(translation(case, nat))
-        .because(format!("the netfilter hooks ran, and the reply was untracked {}", case.at(at)))
+        .and(seen.map(|at| format!("the netfilter hooks ran, and the reply was untracked {}", case.at(at))))
         .fix("narrow the NOTRACK rule so that it spares replies to translated requests, or delete it");
     Some(match rule {
         Some(rule) => draft.blaming(rule).run([rule.remove_command.clone()]),
@@ -150,7 +154,10 @@ fn out_of_window(case: &Case) -> Option<Draft> {
     const LIBERAL: &str = "net/netfilter/nf_conntrack_tcp_be_liberal";
     let place = missed_translation(case)?.place();
     let tcp = case.trip.tcp().filter(|tcp| !tcp.has(Tcp::SYN))?;
-    let left = case.trip.within(place).rfind(|at| at.is_transmit() && at.tunnel().is_none())?;
+    let left = case
+        .trip
+        .within(place)
+        .rfind(|at| (at.is_transmit() || at.is_drop_for("NO_SOCKET")) && at.tunnel().is_none())?;
     require(left.seen.tracking == Tracking::None && !left.seen.redirected)?;
     require(case.number(place, LIBERAL)? == 0)?;
     let shows_entry = |at: &Sighting| {
@@ -171,7 +178,7 @@ fn out_of_window(case: &Case) -> Option<Draft> {
     );
     let draft = Draft::proven("out-of-window segment skipped NAT", summary)
         .because(format!(
-            "the segment with sequence number {} left {} with no entry",
+            "the segment with sequence number {} was seen {} with no entry",
             tcp.seq,
             case.at(left)
         ))
@@ -209,13 +216,14 @@ fn bypassed_nat_node(case: &Case) -> Option<Draft> {
     require(Some(last.tuple().src) == case.flow.backend() && last.tuple().dst == asked.src)?;
     let (request, namespace) = (case.flow.first_request()?, case.namespace(nat.place())?);
     let came = request.within(nat.place()).find(|at| at.is_receive())?;
+    let sent_on = request.within(nat.place()).rfind(|at| at.is_transmit())?;
     let has_arrived = case.symptom == Symptom::WrongSource;
     let is_for_nat_node = last
         .seen
         .ethernet
         .is_some_and(|frame| namespace.links.iter().any(|it| it.mac == Some(frame.dst)))
         || namespace.owner_of(last.outer_tuple().dst.ip()).is_some();
-    let is_from_outside = !namespace.link(came.seen.device.index)?.leads_to_pod();
+    let is_from_outside = !case.about(request).is_from_pod(sent_on);
     require(has_arrived || is_from_outside && last.is_transmit() && !is_for_nat_node)?;
     let went = reply.path().rfind(|at| at.is_transmit())?;
     let summary = format!(
@@ -256,7 +264,7 @@ fn server_wrong_source(case: &Case) -> Option<Draft> {
     let is_own = case.trip.is_born_here() && case.local_owner(first.place(), source.ip()).is_some();
     let is_from_same_pod = first.is_receive()
         && first.seen.device == request.last().seen.device
-        && case.link(first).is_some_and(Link::leads_to_pod);
+        && case.is_toward_pod(first);
     require(is_own || is_from_same_pod)?;
     let sockets =
         is_own.then(|| case.sockets(first.place(), asked.port())).flatten().unwrap_or_default();

@@ -201,7 +201,7 @@ fn mark_selects_wrong_table(case: &Case) -> Option<Draft> {
     let is_on_node = case
         .namespace(place)?
         .link(plain.device?)
-        .is_some_and(|it| it.leads_to_pod() || it.kind == "bridge");
+        .is_some_and(|it| plain.gateway.is_none() && it.tunnel.is_none());
     let summary = format!(
         "{} has the mark {mark:#x}, so {} looked it up in table {} and found {}, instead of {}",
         case.packet(at),

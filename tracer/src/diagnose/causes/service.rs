@@ -1,5 +1,9 @@
 //! The node's rules for the Service have no endpoints, or are not there at all.
 
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
 use super::kubernetes;
 use super::prelude::*;
 use crate::model::rule::{NoEndpoints, Rule, RuleSearch, ServicePort, ServiceRules};
@@ -9,6 +13,13 @@ pub fn name(port: &ServicePort) -> String {
         Some(name) => format!("Service {name} ({}/{})", port.address, port.protocol),
         None => format!("Service {}/{}", port.address, port.protocol),
     }
+}
+
+/// The Service addresses that differ from this one in its last `bits` at most.
+pub fn near_services(address: IpAddr, services: &[IpAddr], bits: u8) -> Option<String> {
+    let range = IpNet::new(address, IpNet::from(address).max_prefix_len() - bits).ok()?;
+    let near: Vec<_> = services.iter().filter(|service| range.contains(*service)).take(3).collect();
+    (!near.is_empty()).then(|| list(near))
 }
 
 fn siblings(rules: Option<&ServiceRules>) -> impl Iterator<Item = String> {
@@ -141,13 +152,52 @@ fn local_only(case: &Case) -> Option<Draft> {
     ))
 }
 
+pub const REQUEST_UNTRACKED: Cause = Cause {
+    name: "request-untracked",
+    title: "a NOTRACK rule exempts the request, so the Service's address is not translated",
+    happens: "NAT needs conntrack. A rule in the raw table that is meant for node-local DNS or for \
+              speed also matches a Service address, whose packets then follow the default route.",
+    evidence: "The node has rules for the Service, and the request left untracked and untranslated.",
+    remedy: "Narrow the rule so that it leaves Service addresses alone, or delete it.",
+    diagnose: request_untracked,
+};
+
+fn request_untracked(case: &Case) -> Option<Draft> {
+    require(
+        case.is_opening() && case.flow.backend().is_none() && case.flow.protocol != Protocol::Icmp,
+    )?;
+    let at = case
+        .trip
+        .path()
+        .find(|at| at.seen.tracking == Tracking::Untracked && at.tunnel().is_none())?;
+    let (place, target) = (at.place(), at.tuple().dst);
+    // A cache that has taken the Service's address for itself means to be untracked.
+    require(case.local_owner(place, target.ip()).is_none())?;
+    let port =
+        case.service(place, target)?.port.as_ref().filter(|port| !port.endpoints.is_empty())?;
+    let rule = rules::behind_notrack(case, at).and_then(rules::sole);
+    let summary = format!(
+        "{} exempted the request from conntrack in {}, so it was never translated for {}",
+        rule.map_or("a NOTRACK rule".into(), rules::name),
+        case.place(place),
+        name(port)
+    );
+    let draft = Draft::proven("request skipped DNAT by NOTRACK", summary)
+        .because(case.fate())
+        .fix("narrow the NOTRACK rule so that it spares Service addresses, or delete it");
+    Some(
+        rule.into_iter()
+            .fold(draft, |draft, rule| draft.blaming(rule).run([rule.remove_command.clone()])),
+    )
+}
+
 pub const RULES_MISSING: Cause = Cause {
     name: "service-rules-missing",
     title: "the node has no rules for the Service, so its address is not translated",
     happens: "A Service address exists only in each node's rules. Without them the packet follows \
               the default route, and nothing out there answers.",
     evidence: "The address is a Service's (by --service-cidr, by the Kubernetes API, or because the \
-               node has rules for other ports of it), the node has no rule for this port, and the \
+               node has rules for its other ports or its close neighbours), the node has no rule for this port, and the \
                packet was routed untranslated.",
     remedy: "Check that the Service has this port and protocol, that kube-proxy runs on the node, \
              and what its log says.",
@@ -158,7 +208,7 @@ fn rules_missing(case: &Case) -> Option<Draft> {
     require(
         case.is_opening() && case.flow.backend().is_none() && case.flow.protocol != Protocol::Icmp,
     )?;
-    let (place, target) = (case.first_on_node()?.place(), case.flow.asked().dst);
+    let (place, target) = (case.proxy_node()?, case.flow.asked().dst);
     let known = case.service(place, target).filter(|rules| rules.port.is_none())?;
     let (exit, owner) = (case.exit_from(place), case.local_owner(place, target.ip()));
     // IPVS mode gives the node every Service address, on a device that carries nothing.
@@ -166,12 +216,18 @@ fn rules_missing(case: &Case) -> Option<Draft> {
         && known.siblings.iter().any(|it| it.backend.is_none());
     require(
         exit.is_some()
-            || case.routing_drop().is_some()
+            || case.routing_drop().is_some_and(|(at, _)| at.place() == place)
+                && case.route(place, target.ip(), 0)?.error.is_some()
             || is_virtual && case.drop()?.1.is_no_socket(),
     )?;
     let is_in_range = case.selector.is_service(target);
     let is_service = is_in_range || kubernetes::cluster_service(case, target).is_some();
-    require(is_service || !known.siblings.is_empty())?;
+    let goes_by_default = case
+        .route(place, target.ip(), 0)
+        .is_some_and(|it| it.error.is_some() || it.prefix.is_some_and(|it| it.prefix_len() == 0));
+    let near =
+        near_services(target.ip(), &known.neighbours, 8).filter(|_| goes_by_default && !is_service);
+    require(is_service || !known.siblings.is_empty() || near.is_some())?;
     let protocol = case.flow.protocol;
     let outcome = exit.map_or("was not translated".into(), |at| {
         format!("left untranslated by {}", at.seen.device.name)
@@ -192,6 +248,7 @@ fn rules_missing(case: &Case) -> Option<Draft> {
     let draft =
         Draft::new(is_service || is_virtual, format!("no rules for {target}/{protocol}"), summary)
             .and(is_in_range.then(|| format!("{} is within --service-cidr", target.ip())))
+            .and(near.map(|near| format!("it is taken for a Service address because it lies beside {near}, which the node translates")))
             .and(siblings(Some(known)))
             .because(case.fate());
     Some(kubernetes::why_no_rules(case, target, draft.fix(advice)))

@@ -177,7 +177,12 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Draft> {
         ["redirect", "mirred", "__bpf_tx"].iter().any(|it| drop.function.contains(it))
     });
     let is_seen = site.is_some() || next.seen.redirected && !came.seen.redirected || has_failed;
-    // Anything that has an entry went through netfilter.
+    // Whatever has an entry went through netfilter, and routing would have lowered the TTL.
+    require(
+        is_seen
+            || next.packet.ttl == came.packet.ttl
+            || case.local_owner(place, came.tuple().dst.ip()).is_some(),
+    )?;
     require(
         is_seen
             || next.is_transmit() && next.place() == place && next.seen.tracking == Tracking::None,

@@ -209,7 +209,7 @@ fn stale_mac(case: &Case) -> Option<Draft> {
     let (sent, own) = (came.tunnel()?.inner_ethernet?.dst, device.mac?);
     // Otherwise the frame has come to the wrong node, and its MAC address may well be right.
     let onward = case.route(at.place(), at.tuple().dst.ip(), 0)?;
-    let is_here = |link: &Link| link.leads_to_pod() || link.kind == "bridge";
+    let is_here = |link: &Link| onward.gateway.is_none() && link.tunnel.is_none();
     require(
         sent != own
             && (onward.is_local

@@ -6,11 +6,11 @@ use super::{
     AMBIGUOUS, BEGAN_BEFORE, Clock, EARLY, FELT, ONE_WAY, Outcome, Wait, defect, trouble_of,
 };
 use crate::flow::reply::{ClientSide, Source};
-use crate::model::Protocol;
 use crate::model::flow::{Flow, Symptom, Trouble};
 use crate::model::packet::{Body, IcmpKind};
 use crate::model::report::Verdict;
 use crate::model::trip::{Role, Trip};
+use crate::model::{Protocol, Timestamp};
 
 /// Longer than the gap between two pings, and than the kernel's sampling of a UDP stream.
 const SHORTEST_IDLE: Duration = Duration::from_millis(2500);
@@ -165,21 +165,31 @@ fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) ->
     if let Some(trouble) = stuck.into_iter().flatten().min_by_key(|trouble| trouble.trip) {
         return Outcome::stuck(flow, trouble, flow.trips[trouble.trip].began(), clock);
     }
+    let (suspect, until) = suspect(flow, waits, clock);
     if was_delivered {
-        return Outcome::worked(felt, None);
+        return Outcome { suspect, ..Outcome::worked(felt, until) };
     }
     // A drop for want of a neighbour comes three seconds late, so there is reason to wait.
     let has_left = flow.trips_of(Role::Request).all(|trip| trip.last().is_transmit());
     let is_waiting = !has_left && clock.now < clock.deadline(flow.began());
-    let suspect_from = flow.began() + FELT;
-    let is_overdue = clock.is_ending || suspect_from <= clock.now;
-    let suspect = (is_overdue && flow.has_opening())
-        .then_some(Trouble { trip: 0, symptom: Symptom::Unanswered });
-    Outcome {
-        is_waiting,
-        suspect,
-        ..Outcome::unknown(ONE_WAY, (!is_overdue).then_some(suspect_from))
+    Outcome { is_waiting, suspect, ..Outcome::unknown(ONE_WAY, until) }
+}
+
+/// The latest overdue datagram since the last that is known to have arrived, and when the next
+/// one will be overdue.
+fn suspect(flow: &Flow, waits: &[Wait], clock: Clock) -> (Option<Trouble>, Option<Timestamp>) {
+    let requests = (0..waits.len()).rev().filter(|&at| waits[at] != Wait::None);
+    let open =
+        requests.take_while(|&at| waits[at] == Wait::Open && !flow.trips[at].last().is_delivery());
+    let mut until = None;
+    for trip in open {
+        let overdue_at = flow.trips[trip].began() + FELT;
+        if clock.is_ending || overdue_at <= clock.now {
+            return (Some(Trouble { trip, symptom: Symptom::Unanswered }), until);
+        }
+        until = Some(overdue_at);
     }
+    (None, until)
 }
 
 fn got_through(trip: &Trip, wait: Wait, side: &ClientSide) -> bool {
