@@ -4,7 +4,7 @@ use std::io::{Cursor, Read};
 
 use proptest::prelude::*;
 use proptest::sample::Index;
-use svctrace::model::Record;
+use svctrace::model::{Packet, Record};
 use svctrace::recording::Reader;
 
 use crate::build::*;
@@ -132,4 +132,14 @@ proptest! {
         }
         prop_assert_eq!(running, 0);
     }
+}
+
+/// Found by the `packet` fuzz target.
+#[test]
+fn a_tcp_header_that_claims_to_be_shorter_than_it_is_survives_being_cut() {
+    let mut bytes = tcp("10.0.0.1:4000", "10.0.0.2:80", 7, None, b"payload");
+    bytes[20 + 12] = 0;
+    let length = bytes.len() as u32;
+    let packet = Packet::parse(&bytes, length).unwrap();
+    assert_eq!(Packet::parse(&bytes[..packet.kept_length(0)], length), Some(packet));
 }

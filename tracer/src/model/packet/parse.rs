@@ -193,7 +193,7 @@ fn parse_tcp(ip: &Ip, bytes: &[u8], quoted: bool) -> Option<(Tuple, usize, Body)
         flags: bytes.get(13).copied().unwrap_or(0),
         window: u16_at(bytes, 14).unwrap_or(u16::MAX),
     };
-    let header = bytes.get(12).map_or(20, |byte| usize::from(byte >> 4) * 4);
+    let header = bytes.get(12).map_or(20, |byte| usize::from(byte >> 4).max(5) * 4);
     Some((ip.tuple(u16_at(bytes, 0)?, u16_at(bytes, 2)?), header, Body::Tcp(tcp)))
 }
 
