@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use svctrace_lab::stage::Process;
@@ -144,9 +144,10 @@ pub fn failing_nodes(world: &World) -> Result<()> {
     };
     until("both nodes trace", || Ok(is_up("node1") && is_up("node2")))?;
     let pods = tracer_pods(world)?;
-    let doomed: Vec<_> =
-        pods.into_iter().filter(|pod| pod["spec"]["nodeName"] == "node2").collect();
-    world.api.delete(&doomed)?;
+    let doomed = pods.iter().find(|pod| pod["spec"]["nodeName"] == "node2");
+    let name =
+        doomed.and_then(|pod| pod["metadata"]["name"].as_str()).context("no pod on node2")?;
+    world.api.send(&[("DELETE", format!("{TRACER_PODS}/{name}"), Value::Null)])?;
     await_said(&mut tracer, "warning: node2")?;
     fetch(world)?;
     tracer.signal(Signal::SIGINT)?;
