@@ -30,12 +30,12 @@ use crate::text::printable;
 
 const EXAMPLES: &str = "\
 Examples:
-  sudo svctrace trace --port 53                  watch DNS while you repeat the failure
-  sudo svctrace trace -w node1.pcapng            record it for a bug report
-  svctrace read node1.pcapng node2.pcapng        replay two nodes as one timeline
-  sudo svctrace probe db --from shop/web-0       make a pod's lookup, and trace it
-  svctrace cluster --pod shop/web-0              trace through the Kubernetes API
-  svctrace explain reply-bridged-past-nat        read about a cause
+  sudo svctrace trace --port 53              watch DNS during a repro
+  sudo svctrace trace -w node1.pcapng        record it for a bug report
+  svctrace read node1.pcapng node2.pcapng    replay two nodes as one timeline
+  sudo svctrace probe db --from shop/web-0   make a pod's lookup, and trace it
+  svctrace cluster --pod shop/web-0          trace through the Kubernetes API
+  svctrace explain reply-bridged-past-nat    read about a cause
 
 Exit status: 0 no flow failed, 1 some flow failed, 2 svctrace could not do its job.";
 

@@ -22,8 +22,8 @@ Beside TARGET it tries the other protocol, a ping, and up to 8 of a Service's ba
 Each attempt is made once.
 
 Examples:
-  sudo svctrace probe db --from shop/web-0                look up a name as that pod would
-  sudo svctrace probe db.shop:5432 --from shop/web-0      look it up, then connect
+  sudo svctrace probe db --from shop/web-0             look a name up
+  sudo svctrace probe db.shop:5432 --from shop/web-0   and then connect
   sudo svctrace probe kube-system/kube-dns --from shop/web-0
   sudo svctrace probe 10.96.0.10:53/udp --from 4242";
 

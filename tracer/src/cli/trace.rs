@@ -21,8 +21,8 @@ With no selector: all DNS, all Service traffic, and any other new flow that fail
 Examples:
   sudo svctrace trace --port 53
   sudo svctrace trace --host 10.96.0.10 --failed -w dns.pcapng
-  sudo svctrace trace --pod shop/web-0 --service shop/db --kubeconfig ~/.kube/config
-  sudo svctrace trace --json -- dig @10.96.0.10 kubernetes.default.svc.cluster.local";
+  sudo svctrace trace --pod shop/web-0 --kubeconfig ~/.kube/config
+  sudo svctrace trace --json -- dig @10.96.0.10 db.shop.svc.cluster.local";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]

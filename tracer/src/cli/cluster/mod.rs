@@ -27,8 +27,8 @@ It starts a privileged pod on each node, and removes it afterwards. With no --no
 nodes of the selected pods and of the selected Services' endpoints, or else all nodes.
 
 Examples:
-  svctrace cluster --image REGISTRY/svctrace:TAG --pod shop/web-0 --service shop/db
-  svctrace cluster --node node1 --node node2 --port 53 --duration 1m -w dns.pcapng
+  svctrace cluster --image IMAGE --pod shop/web-0 --service shop/db
+  svctrace cluster --node node1 --node node2 --port 53 -w dns.pcapng
   kubectl svctrace --pod shop/web-0 -- kubectl exec -n shop web-0 -- nslookup db";
 
 #[derive(clap::Args)]
