@@ -411,7 +411,7 @@ fn continues(trip: &Trip, sighting: &Sighting, fingerprint: u64) -> bool {
     let is_after_the_end = latest.node == sighting.node
         && trip.fatal_drop().is_some()
         && sighting.time - latest.time > LONGEST_HOP;
-    !is_after_the_end && !(starts_over && trip.sightings.iter().any(repeats))
+    !(is_after_the_end || starts_over && trip.sightings.iter().any(repeats))
 }
 
 /// Two nodes' clocks never agree exactly, so the packet itself says which saw it first.
