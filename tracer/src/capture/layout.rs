@@ -46,6 +46,12 @@ pub fn loaded_modules() -> Vec<Module> {
     MODULES.into_iter().filter_map(find).collect()
 }
 
+/// It is among the `known` ones, or has no BTF. One that has come since is probed at the next look.
+pub fn was_loaded(name: &str, known: &[Module]) -> bool {
+    let is_in = |folder| Path::new(folder).join(name).exists();
+    known.iter().any(|module| module.name == name) || is_in("/sys/module") && !is_in(BTF_FOLDER)
+}
+
 pub fn read_base() -> Result<Part, Error> {
     Part::read(&Path::new(BTF_FOLDER).join("vmlinux")).map_err(Error::NoBtf)
 }

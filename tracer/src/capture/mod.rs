@@ -150,7 +150,7 @@ impl Capture {
         };
         let (mut probes, now) = (Vec::new(), clock::monotonic());
         if can_read {
-            probes::attach_kprobes(&mut ebpf, &btf, &mut probes, &mut coverage);
+            probes::attach_kprobes(&mut ebpf, &btf, &module_names, &mut probes, &mut coverage);
         }
         let mut attachments =
             tc::Attachments::new(&mut ebpf, namespaces.clone(), &plan, &mut coverage);
@@ -271,7 +271,7 @@ impl Capture {
         let mut shared =
             Array::<_, ModuleLayout>::try_from(map_mut(&mut self.ebpf, ".data.modules")?)?;
         shared.set(0, self.decoder.modules, 0)?;
-        probes::attach_kprobes(&mut self.ebpf, &btf, probes, &mut self.coverage);
+        probes::attach_kprobes(&mut self.ebpf, &btf, known, probes, &mut self.coverage);
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use aya::programs::{FEntry, KProbe, ProgramError, RawTracePoint, SchedClassifier
 
 use super::attached::Probe;
 use super::btf::Btf;
+use super::layout;
 use crate::model::stream::{Coverage, MissingProbe};
 
 const KPROBE_SOURCE: &str = "/sys/bus/event_source/devices/kprobe";
@@ -117,6 +118,7 @@ pub fn attach_tracepoints(ebpf: &mut Ebpf, probes: &mut Vec<Probe>, coverage: &m
 pub fn attach_kprobes(
     ebpf: &mut Ebpf,
     btf: &Btf,
+    modules: &[layout::Module],
     probes: &mut Vec<Probe>,
     coverage: &mut Coverage,
 ) {
@@ -134,7 +136,7 @@ pub fn attach_kprobes(
     }
     for probe in KPROBES {
         for &(function, module) in probe.functions {
-            let is_module_loaded = || Path::new("/sys/module").join(module).exists();
+            let is_module_loaded = || layout::was_loaded(module, modules);
             if coverage.has(function) || !(btf.has_function(function) || is_module_loaded()) {
                 continue;
             }
