@@ -42,6 +42,11 @@ enum Task {
         #[arg(long)]
         everything: bool,
     },
+    /// Run only the scenarios of `test`: here, and in both guests
+    Scenarios {
+        #[arg(long)]
+        everything: bool,
+    },
     /// Run scenarios on this machine's kernel
     Lab {
         /// Name filters and options, as `cargo xtask lab -- --help` lists them
@@ -99,6 +104,9 @@ fn main() -> ExitCode {
         Task::Demo { name, guest } => name.play(guest),
         Task::Test { everything } => test::all(everything),
         Task::Bench { part } => bench::run(part),
+        Task::Scenarios { everything } => {
+            Lab::build().and_then(|lab| matrix::run(&lab, everything))
+        }
         Task::Lab { args } => scenarios(None, &args),
         Task::Guest { kernel, args } => scenarios(Some(kernel), &args),
         Task::Kubernetes { local, args } => kubernetes::check(local, &args),

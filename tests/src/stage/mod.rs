@@ -117,9 +117,14 @@ impl Stage {
             socket.set_read_timeout(Some(Duration::from_millis(50)))?;
             anyhow::Ok(socket)
         };
+        // They stay open, since a datagram may wait a second for its neighbour entry.
+        let mut ends = None;
         poll_until(&format!("{} reaches {}", from.netns, to.netns), || {
-            let round_trip = || {
-                let (near, far) = (bind(from)?, bind(to)?);
+            let mut round_trip = || {
+                let (near, far) = match &mut ends {
+                    Some(ends) => ends,
+                    None => ends.insert((bind(from)?, bind(to)?)),
+                };
                 near.send_to(b"up?", far.local_addr()?)?;
                 far.send_to(b"up", far.recv_from(&mut [0; 8])?.1)?;
                 anyhow::Ok(near.recv(&mut [0; 8])?)
