@@ -24,6 +24,8 @@ pub const TOOLS: &[install::Need] = &[
     ("dig", "bind9-dnsutils"),
     ("curl", "curl"),
     ("ping", "iputils-ping"),
+    ("tcpdump", "tcpdump"),
+    ("editcap", "wireshark-common"),
 ];
 
 /// Copies of the tracer and the lab, which a build during a long run cannot disturb.

@@ -112,7 +112,7 @@ fn bridged_reply(lab: &mut Lab) -> Case {
     Case::fault(off).drill(move |play| {
         let file = play.stage.file("probe.pcapng");
         let arguments = format!(
-            "{} --from {} --timeout {}s -w {file}",
+            "{} --from {} --timeout {}s -w {file} --html {file}.html",
             dns.target(),
             web.netns,
             2 * play.timeout()
@@ -129,6 +129,8 @@ fn bridged_reply(lab: &mut Lab) -> Case {
             "{text}"
         );
         ensure!(text.contains("the backends answer directly"), "{text}");
+        let page = std::fs::read_to_string(format!("{file}.html"))?;
+        ensure!(page.contains("2 of 5 flows failed"), "{page}");
         let replay = play.read(&[file])?;
         let causes: Vec<_> =
             replay.flows.iter().flat_map(|it| &it.findings).map(|it| &it.cause).collect();

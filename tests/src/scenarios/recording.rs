@@ -51,9 +51,11 @@ fn same_output(lab: &mut Lab) -> Case {
     let SharedBridge { web, dns, off, expect, .. } = shared_bridge(lab);
     Case::fault(off).attempt(web.dig(dns.target()), TimesOut, expect).drill(|play| {
         for format in ["--timelines", "--json"] {
-            let (file, tracer) = record(play, format)?;
+            let pages = ["live.html", "replayed.html"].map(|name| play.stage.file(name));
+            let [live_page, page] = pages.each_ref().map(|path| format!("--html={path}"));
+            let (file, tracer) = record(play, &format!("{format} {live_page}"))?;
             let (live, replayed) =
-                (tracer.stdout.text(), play.render(&[file.clone(), format.into()])?);
+                (tracer.stdout.text(), play.render(&[file.clone(), format.into(), page])?);
             ensure!(live.contains("reply-bridged-past-nat"), "{live}");
             ensure!(live == replayed, "live:\n{live}\nreplayed:\n{replayed}");
             ensure!(
@@ -61,6 +63,8 @@ fn same_output(lab: &mut Lab) -> Case {
                 "it is not private"
             );
             ensure!(holds(&file, "reply-bridged-past-nat")?, "no comment has the finding");
+            ensure!(holds(&pages[0], "should be")?, "the page shows no wrong source");
+            ensure!(fs::read(&pages[0])? == fs::read(&pages[1])?, "the pages differ");
             fs::set_permissions(&file, PermissionsExt::from_mode(0o644))?;
         }
         Ok(())
