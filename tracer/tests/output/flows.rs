@@ -108,6 +108,24 @@ fn lost_events_make_only_the_flows_that_they_touch_unknown() {
     assert_eq!(verdicts, [(40_000, Verdict::Failed), (40_002, Verdict::Unknown)]);
 }
 
+#[test]
+fn in_a_flood_a_failure_is_kept_and_what_is_let_go_early_is_unknown() {
+    const FLOOD: u16 = 15_000;
+    let flood = (1..=FLOOD).map(|number| {
+        let client = format!("10.244.2.{}:{number}", number % 200);
+        (1000 + u64::from(number) / 10, Event::Transmit, query(&client, SERVICE, number, 64))
+    });
+    let reports =
+        reports(&capture(9, Fate::WrongSource.packets(0, 0).into_iter().chain(flood).collect()));
+    let count = |wanted| reports.iter().filter(|report| outcome(report) == wanted).count();
+    let (early, timed_out) = (count((Verdict::Unknown, None)), count(Fate::Unanswered.outcome()));
+    assert_eq!(count(Fate::WrongSource.outcome()), 1);
+    assert!(early >= 3000 && timed_out >= 10_000, "{early} and {timed_out}");
+    assert_eq!(early + timed_out, usize::from(FLOOD));
+    let failure = reports.iter().position(|report| outcome(report) == Fate::WrongSource.outcome());
+    assert_eq!(failure, Some(early), "it should have waited for its timeout");
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: RngSeed::Fixed(1), cases: 64, failure_persistence: None, ..ProptestConfig::default()
