@@ -170,8 +170,12 @@ fn neighbour_table_full(lab: &mut Lab) -> Case {
     let hosts = [&*node, &*web, &*pod, &lab.outside];
     let flush = |states| hosts.map(|host| host.ip(format!("neighbour flush all {states}"))).into();
     let set = |limit| Step::machine_sysctl(format!("{family}/neigh/default/gc_thresh3"), limit);
-    let expect =
-        Expect::failed("neighbour-table-full").naming(&[&"gc_thresh3", &pod.address, &pod.veth]);
+    // If the last free entry goes to the pod, it is the solicitation that finds no room.
+    let expect = Expect::failed("neighbour-table-full").proven_or_likely().naming(&[
+        &"gc_thresh3",
+        &pod.address,
+        &pod.veth,
+    ]);
     Case::fault([
         node.sysctl(format!("{family}/neigh/{}/base_reachable_time_ms", node.device), 1_200_000),
         flush("nud reachable"),

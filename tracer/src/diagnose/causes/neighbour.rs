@@ -114,32 +114,36 @@ pub const TABLE_FULL: Cause = Cause {
     title: "the ARP or neighbour table is full",
     happens: "All the namespaces of a machine share one table. At gc_thresh3 entries, no new next \
               hop can be reached.",
-    evidence: "The packet was dropped because no entry could be made, and the table has overflowed.",
+    evidence: "No entry could be made for the next hop, or it could not be resolved while the table \
+               was full and overflowing.",
     remedy: "Raise gc_thresh3, and gc_thresh2 with it, on the node.",
     diagnose: table_full,
 };
 
 fn table_full(case: &Case) -> Option<Draft> {
-    let (at, drop) = case.drop()?;
-    require(
+    let at = case.last();
+    let is_refused = case.drop().is_some_and(|(_, drop)| {
         drop.is("NEIGH_CREATEFAIL")
-            || drop.is_unexplained() && drop.function.ends_with("_finish_output2"),
-    )?;
+            || drop.is_unexplained() && drop.function.ends_with("_finish_output2")
+    });
+    require(is_refused || unanswered(case).is_some())?;
     let ipv6 = at.outer_tuple().dst.is_ipv6();
     let table = ask!(case, at.place(), NeighbourCount { netns: at.seen.netns, ipv6 })?;
-    require(table.overflows > 0 || table.entries >= table.limit)?;
+    let (has_overflowed, is_full) = (table.overflows > 0, table.entries >= table.limit);
+    // The question and its answer need entries too, so a full table makes a live host look silent.
+    require(if is_refused { has_overflowed || is_full } else { has_overflowed && is_full })?;
     let setting = format!("net.{}.neigh.default.gc_thresh3", if ipv6 { "ipv6" } else { "ipv4" });
     let hop = next_hop(case, at).map(|(address, link)| format!("{address} on {}", link.name));
     let summary = format!(
-        "{} was dropped in {} because the neighbour table has no room for {}: it holds {} entries, and {setting} is {}",
+        "{} could not be sent in {} because the neighbour table has no room to resolve {}: it holds {} entries, and {setting} is {}",
         case.packet(at),
         case.place(at.place()),
         hop.unwrap_or_else(|| "its next hop".into()),
         table.entries,
         table.limit
     );
-    let draft = Draft::proven("neighbour table is full", summary)
-        .because(format!("the kernel's account is {}", reasons::source(drop)))
+    let draft = Draft::new(is_refused, "neighbour table is full", summary)
+        .because(case.fate())
         .because(format!("the table has overflowed {} times since boot", table.overflows))
         .fix("raise the limit on the node, and keep it in /etc/sysctl.d");
     Some(draft.run([format!("sysctl -w {setting}={}", table.limit.saturating_mul(4).max(4096))]))
