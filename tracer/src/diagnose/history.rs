@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use crate::flow::judge;
 use crate::model::flow::{Flow, FlowId};
 use crate::model::packet::{Dns, Question};
-use crate::model::trip::{Role, Sighting};
+use crate::model::trip::Sighting;
 use crate::model::{NodeId, Protocol, Timestamp, Tuple};
 
 const MOST_FLOWS: usize = 4096;
@@ -25,9 +25,8 @@ pub struct Brief {
     pub was_answered: bool,
     /// The outer addresses of the tunnel that the request took.
     pub tunnel: Option<(IpAddr, IpAddr)>,
-    /// The node that saw the request first, and the one that saw its reply first.
-    pub client_node: NodeId,
-    pub server_node: Option<NodeId>,
+    /// Two nodes that both saw it, in no order: their clocks may be too close to tell.
+    pub seen_by: Option<[NodeId; 2]>,
     pub question: Option<u64>,
     pub answer: Option<Dns>,
     pub answered_at: Option<Timestamp>,
@@ -38,6 +37,7 @@ pub struct Brief {
 impl Brief {
     pub fn of(flow: &Flow) -> Option<Self> {
         let request = flow.first_request()?;
+        let first = request.first().node;
         let outer = request.sightings.iter().find_map(Sighting::tunnel).map(|tunnel| tunnel.tuple);
         Some(Self {
             id: flow.id,
@@ -53,8 +53,7 @@ impl Brief {
                 .map(|it| it.reply),
             was_answered: judge::is_answered(flow),
             tunnel: outer.map(|outer| (outer.src.ip(), outer.dst.ip())),
-            client_node: request.first().node,
-            server_node: flow.trips_of(Role::Reply).next().map(|reply| reply.first().node),
+            seen_by: flow.sightings().find(|at| at.node != first).map(|other| [first, other.node]),
             question: question_hash(flow),
             answer: flow.answer.map(|(header, _)| header),
             answered_at: flow.answer.map(|(_, time)| time),

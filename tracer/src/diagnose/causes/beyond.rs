@@ -79,7 +79,8 @@ fn addressee(case: &Case, sent: &Sighting) -> Option<Peer> {
         let mut others = case.history.beside(case.flow);
         others.find_map(|other| {
             let went_there = other.tunnel.map_or(other.sent.dst.ip(), |(_, peer)| peer) == dst;
-            other.server_node.filter(|&node| went_there && node != other.client_node)
+            let nodes = other.seen_by.filter(|nodes| went_there && nodes.contains(&sent.node))?;
+            nodes.into_iter().find(|&node| node != sent.node)
         })
     };
     Some(Peer { node: opposite.map(|trip| trip.first().node).or_else(earlier)?, place: None })
