@@ -21,6 +21,9 @@ const FOUNDING: [&str; 5] = [
     "service/no-udp-endpoints/bridged",
 ];
 
+/// These read tcpdump's files and attach nothing, so another kernel adds nothing.
+const NO_PROBES: &str = "capture/";
+
 /// What became of the scenarios on one kernel.
 #[derive(Default)]
 struct Outcome {
@@ -94,7 +97,9 @@ fn share(local: &Outcome, guest: usize) -> Vec<String> {
     };
     let layouts =
         rest.chunk_by(|a, b| fault(a) == fault(b)).flat_map(|names| names.iter().enumerate());
-    let theirs = layouts.filter(|(turn, name)| (fault(name) + turn) % Series::ALL.len() != guest);
+    let theirs = layouts.filter(|(turn, name)| {
+        name.starts_with(NO_PROBES) || (fault(name) + turn) % Series::ALL.len() != guest
+    });
     let retraced =
         founding.into_iter().chain(&local.skipped).map(|name| format!("--retrace={name}$"));
     theirs.map(|(_, name)| format!("--except={name}$")).chain(retraced).collect()
