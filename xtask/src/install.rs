@@ -1,6 +1,7 @@
 //! Installing Debian packages, only when something that they provide is missing.
 
 use std::path::Path;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
@@ -12,6 +13,8 @@ use crate::paths;
 pub type Need = (&'static str, &'static str);
 
 pub fn packages(needs: &[Need]) -> Result<()> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock();
     let present = |what: &str| match what.starts_with('/') {
         true => Path::new(what).exists(),
         false => paths::program(what).is_some(),

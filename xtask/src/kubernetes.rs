@@ -15,43 +15,66 @@ use crate::guest::{self, Guest, Scratch, Series};
 use crate::{install, lab, paths};
 
 const VERSION: &str = "1.34.3";
-const TOOLS: &[install::Need] =
+pub const TOOLS: &[install::Need] =
     &[("containerd", "containerd"), ("runc", "runc"), ("openssl", "openssl")];
 const PROGRAM: &str = "svctrace-kubernetes";
+const PROGRAMS: [&str; 5] =
+    ["bin/kubelet", "bin/kubectl", "bin/etcd", "bin/coredns", "lib/cni/bridge"];
 
-/// With `local`, the checks that need a kubelet or IPVS are skipped.
-pub fn check(local: bool, args: &[String]) -> Result<()> {
-    [lab::TOOLS, guest::TOOLS, TOOLS].into_iter().try_for_each(install::packages)?;
-    let (tools, scratch) = (tools()?, Scratch::new()?);
-    let built = &scratch.0;
-    command("cargo").args(["build", "--package", "svctrace-lab"]).run()?;
-    fs::copy(paths::target().join("debug").join(PROGRAM), built.join(PROGRAM))?;
+/// The program that makes the checks, and the release that it tries, safe from later builds.
+pub struct Checks {
+    built: Scratch,
+    programs: PathBuf,
+}
 
-    // The checks use what a user would download.
-    let dist = dist::build(Profile::Dev, Arch::HOST, built)?;
-    command("sha256sum").arg("--check").arg(dist.checksums).current_dir(built).read()?;
-    command("tar")
-        .args(["--strip-components=1", "-xf"])
-        .arg(dist.tarball)
-        .current_dir(built)
-        .run()?;
-    fs::rename(dist.image, built.join("svctrace.oci.tar"))?;
-    fs::write(built.join("busybox.oci.tar"), busybox_image()?)?;
+impl Checks {
+    pub fn prepare() -> Result<Self> {
+        install::packages(&[lab::TOOLS, guest::TOOLS, TOOLS].concat())?;
+        let checks = Self { programs: programs()?, built: Scratch::new()? };
+        let built = &checks.built.0;
+        command("cargo").args(["build", "--package", "svctrace-lab"]).run()?;
+        fs::copy(paths::target().join("debug").join(PROGRAM), built.join(PROGRAM))?;
 
-    let paths = [built.join(PROGRAM), "--tools".into(), tools];
-    let argv = [&paths.map(|path| path.display().to_string()), args].concat();
-    if local {
-        return as_root(&argv[0]).args(&argv[1..]).run();
+        // The checks use what a user would download.
+        let dist = dist::build(Profile::Dev, Arch::HOST, built)?;
+        command("sha256sum").arg("--check").arg(dist.checksums).current_dir(built).read()?;
+        command("tar")
+            .args(["--strip-components=1", "-xf"])
+            .arg(dist.tarball)
+            .current_dir(built)
+            .run()?;
+        fs::rename(dist.image, built.join("svctrace.oci.tar"))?;
+        fs::write(built.join("busybox.oci.tar"), busybox_image()?)?;
+        Ok(checks)
     }
-    // The guest's clock counts instructions. On the real one, a cluster's periodic work is more
-    // than a busy machine can emulate, and its own timeouts expire.
-    let qemu_options = ["-icount", "shift=0", "-rtc", "clock=vm"].map(String::from).into();
-    let time_limit = Duration::from_secs(60 * 60);
-    let guest =
-        Guest { cpus: 1, megabytes: 4096, qemu_options, time_limit, ..Guest::new(Series::ALL[1]) };
-    let status = guest.run(&argv, |line| println!("{line}"))?;
-    ensure!(status == 0, "the Kubernetes checks exited with status {status}");
-    Ok(())
+
+    /// Skips the checks that need a kubelet or IPVS.
+    pub fn run_here(&self, args: &[String]) -> Result<()> {
+        let argv = self.argv(args);
+        as_root(&argv[0]).args(&argv[1..]).run()
+    }
+
+    pub fn run_in_guest(&self, args: &[String]) -> Result<()> {
+        // The guest's clock counts instructions. On the real one, a cluster's periodic work is more
+        // than a busy machine can emulate, and its own timeouts expire.
+        let qemu_options = ["-icount", "shift=0", "-rtc", "clock=vm"].map(String::from).into();
+        let time_limit = Duration::from_secs(60 * 60);
+        let guest = Guest {
+            cpus: 1,
+            megabytes: 4096,
+            qemu_options,
+            time_limit,
+            ..Guest::new(Series::ALL[1])
+        };
+        let status = guest.run(&self.argv(args), |line| println!("[Kubernetes] {line}"))?;
+        ensure!(status == 0, "the Kubernetes checks exited with status {status}");
+        Ok(())
+    }
+
+    fn argv(&self, args: &[String]) -> Vec<String> {
+        let paths = [self.built.0.join(PROGRAM), "--tools".into(), self.programs.clone()];
+        [&paths.map(|path| path.display().to_string()), args].concat()
+    }
 }
 
 /// Stands in for the pause image, and for applications.
@@ -61,26 +84,38 @@ fn busybox_image() -> Result<Vec<u8>> {
     archive::image("localhost/busybox:lab", Arch::HOST, &files, config)
 }
 
-/// The folder that holds Kubernetes' programs. Debian packages too few of them.
-fn tools() -> Result<PathBuf> {
-    let prefix = paths::cache().join(format!("kubernetes-{VERSION}"));
-    let programs = ["bin/kubelet", "bin/kubectl", "bin/etcd", "bin/coredns", "lib/cni/bridge"];
-    if !programs.iter().all(|program| prefix.join(program).exists()) {
-        ensure!(
-            paths::program("micromamba").is_some(),
-            "Debian lacks Kubernetes' servers, so they come from conda-forge. Put micromamba on the \
-             PATH and run again, or put these in {}: {}",
-            prefix.display(),
-            "bin/{etcd,coredns,kubectl,kubelet,kube-proxy,kube-apiserver,kube-controller-manager} \
-             and the CNI plugins in lib/cni"
-        );
+fn prefix() -> PathBuf {
+    paths::cache().join(format!("kubernetes-{VERSION}"))
+}
+
+fn has_programs() -> bool {
+    PROGRAMS.iter().all(|program| prefix().join(program).exists())
+}
+
+/// Fails if [`programs`] would, without the wait.
+pub fn check_source_of_tools() -> Result<()> {
+    ensure!(
+        has_programs() || paths::program("micromamba").is_some(),
+        "Debian lacks Kubernetes' servers, so they come from conda-forge. Put micromamba on the \
+         PATH and run again, or put these in {}: {}",
+        prefix().display(),
+        "bin/{etcd,coredns,kubectl,kubelet,kube-proxy,kube-apiserver,kube-controller-manager} \
+         and the CNI plugins in lib/cni"
+    );
+    Ok(())
+}
+
+/// The folder that holds Kubernetes' programs.
+pub fn programs() -> Result<PathBuf> {
+    check_source_of_tools()?;
+    if !has_programs() {
         eprintln!("Installing Kubernetes {VERSION}");
         command("micromamba")
             .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
-            .arg(&prefix)
+            .arg(prefix())
             .args(["server", "client"].map(|part| format!("kubernetes-{part}={VERSION}")))
             .args(["etcd", "coredns", "cni-plugins"])
             .read()?;
     }
-    Ok(prefix)
+    Ok(prefix())
 }

@@ -20,6 +20,7 @@ pub const TOOLS: &[install::Need] = &[
     ("ethtool", "ethtool"),
     ("sysctl", "procps"),
     ("setpriv", "util-linux"),
+    ("script", "bsdutils"),
     ("dnsmasq", "dnsmasq-base"),
     ("dig", "bind9-dnsutils"),
     ("curl", "curl"),
@@ -42,12 +43,12 @@ impl Lab {
     }
 
     fn of(packages: &[&str]) -> Result<Self> {
-        install::packages(TOOLS)?;
         let copies = Scratch::new()?;
         for package in packages {
             command("cargo").args(["build", "--package", package]).run()?;
             fs::copy(paths::target().join("debug").join(package), copies.0.join(package))?;
         }
+        install::packages(TOOLS)?;
         Ok(Self(copies))
     }
 

@@ -109,7 +109,9 @@ fn main() -> ExitCode {
         }
         Task::Lab { args } => scenarios(None, &args),
         Task::Guest { kernel, args } => scenarios(Some(kernel), &args),
-        Task::Kubernetes { local, args } => kubernetes::check(local, &args),
+        Task::Kubernetes { local, args } => kubernetes::Checks::prepare().and_then(|checks| {
+            if local { checks.run_here(&args) } else { checks.run_in_guest(&args) }
+        }),
         Task::Dist { arch, dev, boot } => {
             let profile = if dev { Profile::Dev } else { Profile::Release };
             dist::release(profile, arch.unwrap_or(Arch::HOST), boot)

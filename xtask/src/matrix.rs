@@ -1,6 +1,6 @@
 //! Runs the scenarios on this kernel and in the guests, and checks that each ran somewhere.
 //!
-//! Under emulation a scenario takes ten seconds, most of it in the BPF verifier. So unless
+//! Under emulation a scenario takes ten seconds, most of it to load and attach the probes. So unless
 //! everything is asked for, the guests share out what this kernel has run already.
 
 use std::collections::BTreeSet;
@@ -21,8 +21,8 @@ const FOUNDING: [&str; 5] = [
     "service/no-udp-endpoints/bridged",
 ];
 
-/// These read tcpdump's files and attach nothing, so another kernel adds nothing.
-const NO_PROBES: &str = "capture/";
+/// These are about files and options rather than probes, so another kernel adds little.
+const KERNEL_ASIDE: [&str; 3] = ["capture/", "cli/", "recording/"];
 
 /// What became of the scenarios on one kernel.
 #[derive(Default)]
@@ -98,10 +98,11 @@ fn share(local: &Outcome, guest: usize) -> Vec<String> {
     let layouts =
         rest.chunk_by(|a, b| fault(a) == fault(b)).flat_map(|names| names.iter().enumerate());
     let theirs = layouts.filter(|(turn, name)| {
-        name.starts_with(NO_PROBES) || (fault(name) + turn) % Series::ALL.len() != guest
+        KERNEL_ASIDE.iter().any(|family| name.starts_with(family))
+            || (fault(name) + turn) % Series::ALL.len() != guest
     });
-    let retraced =
-        founding.into_iter().chain(&local.skipped).map(|name| format!("--retrace={name}$"));
+    let skipped = local.skipped.iter().skip(guest).step_by(Series::ALL.len());
+    let retraced = founding.into_iter().chain(skipped).map(|name| format!("--retrace={name}$"));
     theirs.map(|(_, name)| format!("--except={name}$")).chain(retraced).collect()
 }
 

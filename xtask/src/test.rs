@@ -1,36 +1,63 @@
-//! Every check that the project has, cheapest first.
+//! Every check that the project has, arranged to keep two cores busy.
 
 use std::process::Command;
+use std::thread;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use crate::arch::Arch;
 use crate::command::{Run, command, is_root};
 use crate::dist::Profile;
-use crate::guest::bare;
-use crate::lab::Lab;
+use crate::guest::{self, Guest, Series, bare};
+use crate::lab::{self, Lab};
 use crate::{bpf, dist, install, kubernetes, matrix, paths};
 
-/// What the tracer's own tests run.
+/// What the checks in this file run. The fuzz targets' build compiles libFuzzer, which is C++.
 const TOOLS: &[install::Need] =
-    &[("tshark", "tshark"), ("tcpdump", "tcpdump"), ("chromium", "chromium")];
+    &[("tshark", "tshark"), ("chromium", "chromium"), ("npm", "npm"), ("g++", "g++")];
 
 pub fn all(everything: bool) -> Result<()> {
+    kubernetes::check_source_of_tools()?;
     phase("format", format)?;
-    phase("BPF objects", || bpf::check().and_then(|()| bpf::clippy()))?;
-    phase("the report's script", script)?;
-    phase("clippy", clippy)?;
-    let lab = phase("build", Lab::build)?;
-    phase("unit and property tests", unit_tests)?;
-    phase("licences and installs", || {
-        dist::licences::check().and_then(|()| dist::installs::check(&lab))
-    })?;
+    let lab = beside(|| phase("tools", tools), || phase("build", Lab::build))?;
+    let checks = phase("the release", kubernetes::Checks::prepare)?;
+    // That guest keeps one core busy, and its clock does not notice what the other does.
+    beside(|| phase("Kubernetes", || checks.run_in_guest(&[])), || sources_and_packages(&lab))?;
+    matrix::run(&lab, everything)
+}
+
+/// What the build does not need, and mostly has to be downloaded.
+fn tools() -> Result<()> {
+    install::packages(&[lab::TOOLS, guest::TOOLS, kubernetes::TOOLS, TOOLS].concat())?;
+    Series::ALL.into_iter().try_for_each(|series| Guest::new(series).prepare())?;
+    kubernetes::programs()?;
+    bpf::Toolchain::install().map(drop)
+}
+
+fn sources_and_packages(lab: &Lab) -> Result<()> {
     phase("the static binary alone", || {
         bare::check(&dist::binary::build(Profile::Dev, Arch::HOST)?, Arch::HOST)
     })?;
-    matrix::run(&lab, everything)?;
-    phase("Kubernetes", || kubernetes::check(false, &[]))
+    phase("BPF objects", || bpf::check().and_then(|()| bpf::clippy()))?;
+    phase("the report's script", script)?;
+    phase("clippy", clippy)?;
+    phase("unit and property tests", unit_tests)?;
+    phase("licences and installs", || {
+        dist::licences::check().and_then(|()| dist::installs::check(lab))
+    })
+}
+
+/// Runs both at once, and gives the result of `main`.
+fn beside<T>(
+    aside: impl FnOnce() -> Result<()> + Send,
+    main: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    thread::scope(|scope| {
+        let aside = scope.spawn(aside);
+        let result = main().inspect_err(|error| eprintln!("error: {error:#}"));
+        aside.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked"))).and(result)
+    })
 }
 
 pub fn phase<T>(name: &str, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -56,7 +83,6 @@ fn format() -> Result<()> {
 
 fn script() -> Result<()> {
     const CHECKS: &str = "xtask/script-checks";
-    install::packages(&[("npm", "npm")])?;
     command("npm").args(["ci", "--prefix", CHECKS, "--ignore-scripts", "--no-audit"]).read()?;
     let tool = |name| command(paths::root().join(CHECKS).join("node_modules/.bin").join(name));
     tool("tsc").args(["--project", CHECKS]).run()?;
@@ -65,16 +91,20 @@ fn script() -> Result<()> {
 }
 
 fn clippy() -> Result<()> {
-    // The fuzz targets' build compiles libFuzzer.
-    install::packages(&[("g++", "g++")])?;
     cargo("clippy --workspace --all-targets --locked -- -D warnings").run()
 }
 
 fn unit_tests() -> Result<()> {
-    install::packages(TOOLS)?;
-    // One package at a time, with the features that the build before it used.
-    ["svctrace", "svctrace-lab", "xtask"].iter().try_for_each(|package| {
-        let mut test = cargo(&format!("test --locked --package {package}"));
+    // One package at a time, with the features that the build before it used. The unit tests need a
+    // build of their own, which is far quicker unoptimised.
+    let selections = [
+        "--package svctrace --test *",
+        "--package svctrace --lib --config profile.dev.package.svctrace.opt-level=0",
+        "--package svctrace-lab --lib --config profile.dev.package.svctrace-lab.opt-level=0",
+        "--package xtask",
+    ];
+    selections.iter().try_for_each(|selection| {
+        let mut test = cargo(&format!("test --locked {selection}"));
         if !is_root() {
             // Some tests make network namespaces.
             test.args(["--config", "target.'cfg(unix)'.runner = 'sudo --preserve-env'"]);

@@ -13,8 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::command::Run;
 use crate::paths;
-use toolchain::Toolchain;
-pub use toolchain::library;
+pub use toolchain::{Toolchain, library};
 
 const TARGET: &str = "bpfel-unknown-none";
 

@@ -108,7 +108,8 @@ fn linker() -> Result<PathBuf> {
     command("cargo")
         .env("PATH", paths::search_path(&[LLVM_BIN.into()]))
         .args(["install", "--quiet", "--force", "--locked", "bpf-linker", "--version", BPF_LINKER])
-        .args(["--no-default-features", "--features", "llvm-22", "--root"])
+        // LLVM does its work, so its own code need not be optimised.
+        .args(["--debug", "--no-default-features", "--features", "llvm-22", "--root"])
         .arg(&prefix)
         .run()?;
     Ok(prefix.join("bin"))

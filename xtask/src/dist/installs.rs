@@ -11,10 +11,12 @@ use crate::lab::Lab;
 use crate::paths;
 
 /// With the checkout's profile and target folder, only svctrace itself is compiled.
-const PROFILE: [&str; 4] = [
+const PROFILE: [&str; 6] = [
     "profile.dev.opt-level=1",
     "profile.dev.debug=false",
     "profile.dev.package.k8s-openapi.opt-level=0",
+    "profile.dev.package.aya-obj.opt-level=3",
+    "profile.dev.package.aya-obj.debug-assertions=false",
     "profile.dev.package.svctrace.opt-level=0",
 ];
 
