@@ -11,6 +11,8 @@ pub const LOCKDOWN: &str = "/sys/kernel/security/lockdown";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
     Kprobes,
+    /// The kernel counts the kprobe hits that it skips, as it has since 6.7.
+    CountedMisses,
     BridgeNetfilter,
     LegacyIptables,
     Ipvs,
@@ -38,6 +40,7 @@ impl Feature {
     fn detect(self) -> bool {
         match self {
             Self::Kprobes => Path::new("/sys/bus/event_source/devices/kprobe").exists(),
+            Self::CountedMisses => Self::Kprobes.is_present() && release() >= vec![6, 7],
             // Never loaded from here: that would change every bridge on the machine.
             Self::BridgeNetfilter => Path::new("/proc/sys/net/bridge").exists(),
             Self::LegacyIptables => works(&["iptables-legacy -w -t nat -S"]),
@@ -60,6 +63,11 @@ impl Feature {
                 .is_ok_and(|line| line.split_whitespace().any(|word| word == "svctrace_guest")),
         }
     }
+}
+
+fn release() -> Vec<u32> {
+    let text = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    text.split(['.', '-']).map_while(|number| number.parse().ok()).collect()
 }
 
 /// Whether these commands succeed in an empty namespace.

@@ -91,9 +91,9 @@ fn examine(device: u64) -> u64 {
     if has_tc && let Some(known) = value(BY_INDEX.get_ptr_mut(index % INDEXES)) {
         *known = if *known == 0 || *known == device { device } else { SEVERAL };
     }
-    // A new device can get a deleted one's address, so a reason not to look must not last.
-    let mut word =
-        TRACED | if has_tc { HAS_TC | expiry(0) } else { expiry(setting!(jiffies_per_second)) };
+    // A new device can get a deleted one's address, so a reason not to look lasts only 20 ms.
+    let second = setting!(jiffies_per_second);
+    let mut word = TRACED | if has_tc { HAS_TC | expiry(second / 50) } else { expiry(second) };
     let twin = twin(device, net);
     if twin != 0 {
         word |= HAS_TWIN | scatter(device.wrapping_add(twin)) >> 43 << 3;

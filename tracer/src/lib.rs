@@ -14,5 +14,6 @@ pub mod model;
 pub mod node;
 pub mod probe;
 pub mod recording;
+pub mod remote;
 pub mod text;
 pub mod view;

@@ -52,15 +52,27 @@ pub fn shell_word(text: &str) -> Cow<'_, str> {
     })
 }
 
-/// As `Display` writes it, at a tenth of the cost.
+/// The text before the first NUL.
+pub fn c_string(bytes: &[u8]) -> Cow<'_, str> {
+    let end = bytes.iter().position(|&byte| byte == 0).unwrap_or(bytes.len());
+    String::from_utf8_lossy(&bytes[..end])
+}
+
+/// As `Display` writes it, at a fraction of the cost.
 pub fn push_address(out: &mut String, address: SocketAddr) {
     let SocketAddr::V4(v4) = address else { return out.push_str(&address.to_string()) };
-    let mut digits = itoa::Buffer::new();
+    let digit = |value: u8| char::from(b'0' + value % 10);
     for (octet, separator) in v4.ip().octets().into_iter().zip(['.', '.', '.', ':']) {
-        out.push_str(digits.format(octet));
+        if octet >= 100 {
+            out.push(digit(octet / 100));
+        }
+        if octet >= 10 {
+            out.push(digit(octet / 10));
+        }
+        out.push(digit(octet));
         out.push(separator);
     }
-    out.push_str(digits.format(v4.port()));
+    out.push_str(itoa::Buffer::new().format(v4.port()));
 }
 
 #[cfg(test)]
@@ -81,6 +93,15 @@ mod tests {
             let output = std::process::Command::new(shell).args(["-c", &script]).output().unwrap();
             assert_eq!(String::from_utf8(output.stdout).unwrap(), text);
             assert_eq!(printable(&script), script);
+        }
+    }
+
+    #[test]
+    fn addresses_are_written_as_display_writes_them() {
+        for text in ["0.9.10.99:0", "100.101.200.255:65535", "[fd00::1]:53"] {
+            let mut written = String::new();
+            push_address(&mut written, text.parse().unwrap());
+            assert_eq!(written, text);
         }
     }
 

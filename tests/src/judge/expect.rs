@@ -51,11 +51,6 @@ impl Expect {
         Self { verdicts: vec!["degraded"], ..Self::failed(cause) }
     }
 
-    pub fn or_verdict(mut self, verdict: &'static str) -> Self {
-        self.verdicts.push(verdict);
-        self
-    }
-
     /// The cause cannot be observed here, so claiming proof would be wrong.
     pub fn likely(self) -> Self {
         Self { certainty: Some("likely"), ..self }

@@ -10,6 +10,7 @@ use svctrace_lab::stage::Process;
 
 use crate::api::{THRIFTY_GO, await_exit, await_said, until};
 use crate::kubelet::{self, CLIENT, SERVER, SERVICE};
+use crate::objects;
 use crate::world::{AMPLE_WAIT, ANNEX, World, blames, flow_to, holds, is_healthy, is_named};
 
 const TRACER_PODS: &str = "/api/v1/namespaces/svctrace/pods";
@@ -102,7 +103,9 @@ pub fn pod_manifest(world: &World) -> Result<()> {
 pub fn two_nodes(world: &World) -> Result<()> {
     kubelet::start(world)?;
     let (address, file) = (kubelet::service_address(world), world.stage.file("cluster.pcapng"));
-    let options = format!("--pod {CLIENT} --service {SERVICE} --json -w {file} -- cat");
+    let page = world.stage.file("cluster.html");
+    let options =
+        format!("--pod '{CLIENT}*' --service {SERVICE} --json -w {file} --html {page} -- cat");
     let mut tracer = cluster(world, "kubectl svctrace", &options)?;
     await_said(&mut tracer, "Tracing")?;
     let second = world.lab.borrow().last_node();
@@ -112,6 +115,13 @@ pub fn two_nodes(world: &World) -> Result<()> {
     let fetched = fetch(world);
     world.stage.apply(&rule("D"))?;
     fetched?;
+    let newcomer = objects::pod(&format!("{CLIENT}-2"), "none", ANNEX);
+    let far = world.lab.borrow_mut().far_address();
+    world.api.create(&[objects::running(newcomer, far)])?;
+    await_said(
+        &mut tracer,
+        &format!("warning: the selected pods or Services now also need --host={far}"),
+    )?;
     tracer.close_input();
     let (trace, _) = world.finish(tracer)?;
 
@@ -126,6 +136,7 @@ pub fn two_nodes(world: &World) -> Result<()> {
         "rule-drop",
         &[&format!("node {}", second.name), "FORWARD", &format!("pod {CLIENT} on node1")],
     )?;
+    holds(&fs::read_to_string(page)?, &["rule-drop", "<svg", CLIENT, &second.name])?;
     let (replay, _) = world.finish(world.svctrace(&format!("read --json {file}"))?)?;
     ensure!(replay.sorted_flows() == trace.sorted_flows(), "the replay differs");
     await_removal(world)

@@ -17,12 +17,14 @@ pub fn add(all: &mut Catalogue) {
     all.add("cli/no-btf", &[ROUTED], |_| Case::healthy().drill(no_btf));
     all.add("cli/command", &[ROUTED], command);
     all.add("cli/duration", &[ROUTED], |_| Case::healthy().drill(duration));
+    all.add("cli/status-line", &[ROUTED], |_| Case::healthy().drill(status_line));
     all.add("cli/prompt-failure", &[BRIDGED], prompt_failure);
     all.add("cli/terminal-options", &[ROUTED], terminal_options);
     all.add("cli/fence", &[ROUTED.two_nodes()], fence);
     all.add("select/default", &[ROUTED], select_by_default);
     all.add("select/backend-address", &[ROUTED], select_by_backend);
     all.add("select/port-and-protocol", &[ROUTED], select_by_port);
+    all.add("select/name-that-one-node-lacks", &[ROUTED.vxlan()], name_that_one_node_lacks);
     all.add("select/dns-name", &[ROUTED], select_by_name);
 }
 
@@ -45,6 +47,7 @@ fn bad_arguments(play: &Play) -> Result<()> {
         ("--timeout soon", "soon"),
         ("--netns no-such-namespace", "no-such-namespace"),
         ("--netns /dev/null", "/dev/null"),
+        ("--html /no/such/folder.html", "/no/such/folder.html"),
         ("-- no-such-command", "no-such-command"),
     ];
     mistakes.iter().try_for_each(|(options, words)| refuses(&mut play.tracer(options), words))
@@ -106,6 +109,20 @@ fn duration(play: &Play) -> Result<()> {
     let trace = play.start_tracer("--json --duration 1s")?.trace()?;
     ensure!(start.elapsed() >= Duration::from_secs(1), "it ended early");
     ensure!(trace.flows.is_empty(), "an idle cluster has a flow: {}", trace.flows[0]);
+    Ok(())
+}
+
+/// On a terminal, a trace that matches nothing shows that it is alive, and then says why.
+fn status_line(play: &Play) -> Result<()> {
+    let on_terminal =
+        ["sh", "-c", r#"exec script --quiet --return --command "$*" /dev/null"#, "sh"];
+    let mut command = wrapped(&on_terminal, &play.tracer("--port 9 --duration 2s"));
+    let mut tracer = Process::spawn(command.env("TERM", "xterm"))?;
+    let (status, screen) = (tracer.wait()?, tracer.stdout.text());
+    ensure!(status.success(), "{screen}");
+    let (meanwhile, afterwards) = screen.rsplit_once("\r\x1b[K").context("no line is wiped")?;
+    ensure!(meanwhile.contains("no flow yet"), "no status is shown: {screen:?}");
+    ensure!(afterwards.contains("Nothing matched"), "no hint is given: {screen:?}");
     Ok(())
 }
 
@@ -206,6 +223,16 @@ fn select_by_port(lab: &mut Lab) -> Case {
         .works(web.echo(app.target()))
         .attempt(web.get(app.target()), Works, Expect::unreported())
         .attempt(web.echo(other.endpoint()), Works, Expect::unreported())
+}
+
+/// The far node cannot tell that a packet is for the Service, so its silence proves nothing.
+fn name_that_one_node_lacks(lab: &mut Lab) -> Case {
+    let (near, far) = (lab.first_node(), lab.last_node());
+    let web = lab.pod(&near, "web");
+    let (pod, dns) = lab.dns(&far);
+    Case::fault(lab.iptables(&far, "filter", format!("-I FORWARD -d {} -j DROP", pod.address)))
+        .options("--service kube-system/kube-dns")
+        .attempt(web.lookup(dns.target()), TimesOut, Expect::failed("no-reply"))
 }
 
 fn select_by_name(lab: &mut Lab) -> Case {

@@ -8,6 +8,7 @@ use aya::programs::{SchedClassifier, TcAttachType, loaded_programs};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::signal::Signal::{self, SIGHUP, SIGINT, SIGKILL, SIGTERM};
 
+use super::command_line::wrapped;
 use super::filter::Policy;
 use super::prelude::*;
 use crate::judge::Trace;
@@ -21,6 +22,7 @@ pub fn add(all: &mut Catalogue) {
             shared_node(lab).drill(move |play| signalled(play, signal))
         });
     }
+    all.add("harmless/nohup", &[ROUTED], |lab| lookup(lab).drill(under_nohup));
     all.add("harmless/closed-pipe", &[BRIDGED], |lab| shared_node(lab).drill(closed_pipe));
     all.add("harmless/panic", &[BRIDGED], |lab| shared_node(lab).drill(panicked));
     all.add("harmless/signal-while-blocked", &[BRIDGED], |lab| shared_node(lab).drill(blocked));
@@ -93,6 +95,22 @@ fn await_unloaded(programs: &BTreeSet<u32>) -> Result<()> {
     poll_until("the tracer's programs are unloaded", || {
         Ok(!loaded_programs().flatten().any(|program| programs.contains(&program.id())))
     })
+}
+
+fn lookup(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    Case::healthy().works(web.lookup(lab.dns(&node).1.target()))
+}
+
+fn under_nohup(play: &Play) -> Result<()> {
+    let mut tracer = Process::spawn(&mut wrapped(&["nohup"], &play.tracer("--json -- cat")))?;
+    tracer.await_tracing()?;
+    tracer.signal(SIGHUP)?;
+    std::thread::sleep(play.dilated(std::time::Duration::from_millis(100)));
+    play.perform(false)?;
+    tracer.close_input();
+    play.judge().whole(&tracer.trace()?)
 }
 
 fn signalled(play: &Play, signal: Signal) -> Result<()> {

@@ -2,12 +2,16 @@
 
 use std::collections::BTreeSet;
 use std::io::Read;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use aya::maps::Array;
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 use serde_json::Value;
 
+use super::filter::Policy;
 use super::prelude::*;
 use crate::judge::{Flow, Trace, flows_of};
 use crate::stage::{DEADLINE, Process, poll_until, sys};
@@ -19,6 +23,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("overload/failure-in-a-flood", &[ROUTED], failure_in_a_flood);
     all.add("overload/reply-lost-in-a-full-ring", &[ROUTED], reply_lost_in_a_full_ring);
     all.add("overload/retry-in-a-flood", &[ROUTED], retry_in_a_flood);
+    all.add("overload/skipped-kprobes", &[ROUTED], skipped_kprobes);
     all.add("overload/blocked-pipe", &[ROUTED], |lab| lookups(lab, 1000).drill(blocked_pipe));
 }
 
@@ -141,6 +146,59 @@ fn failure_in_a_flood(lab: &mut Lab) -> Case {
         let is_drop = |flow: &&Flow| flow.findings.iter().any(|it| it.cause.ends_with("-drop"));
         ensure!(failures.iter().any(is_drop), "the failure was lost: {failures:?}");
         ensure_honest(trace.flows.iter().filter(|flow| !failures.contains(flow)))
+    })
+}
+
+/// The kernel skips a kprobe that interrupts a read of a BPF map. Packets that a timer releases do
+/// just that, so some drops come without their rule. No other rule may be blamed for them.
+fn skipped_kprobes(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, barred) = (lab.pod(&node, "web"), lab.pod(&node, "barred"));
+    let (_, dns) = lab.dns(&node);
+    let policy = Policy::dropping(lab, &barred, 3);
+    let delay = web.tc(format!("qdisc add dev {} root netem delay 3ms", web.device));
+    let lookup = web.lookup(dns.target());
+    let case = Case::fault([policy.install, delay]).machine_wide(Step::NOTHING);
+    case.needs([Feature::CountedMisses]).drill(move |play| {
+        let mut tracer = play.start_tracer("--json --timeout 2s -- cat")?;
+        while_reading_a_map(|| {
+            (0..40).try_for_each(|_| {
+                play.attempt(&lookup, Works, false)?;
+                let socket = sys::within(&web.netns, || udp_socket(barred.at(53), 0, DEADLINE))?;
+                Ok(socket.send_to(&dns::query(dns::NAME, dns::A), barred.at(53)).map(drop)?)
+            })
+        })?;
+        tracer.close_input();
+        let trace = tracer.trace()?;
+        let missed = trace.summary["missed_probes"].as_u64();
+        ensure!(missed > Some(0), "no skipped hit is counted: {}", trace.summary);
+        let (dropped, healthy): (Vec<_>, Vec<_>) =
+            trace.flows.iter().partition(|flow| flow.target == barred.at(53).to_string());
+        ensure!(dropped.len() == 40, "{} of 40 dropped flows are reported", dropped.len());
+        for flow in dropped {
+            let is_right = flow.findings.first().is_some_and(|finding| match &*finding.cause {
+                "rule-drop" => finding.summary.contains("POD-FW-"),
+                other => other == "netfilter-drop",
+            });
+            ensure!(is_right, "a skipped probe became a wrong finding: {flow}");
+        }
+        ensure_honest(healthy)
+    })
+}
+
+fn while_reading_a_map(work: impl FnOnce() -> Result<()>) -> Result<()> {
+    let (map, is_done) = (Array::<_, [u8; 1 << 16]>::create(1, 0)?, AtomicBool::new(false));
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while !is_done.load(Ordering::Relaxed) {
+                    map.get(&0, 0).expect("the map has one value");
+                }
+            });
+        }
+        let result = work();
+        is_done.store(true, Ordering::Relaxed);
+        result
     })
 }
 

@@ -13,6 +13,20 @@ pub fn add(all: &mut Catalogue) {
     );
     all.add("packets/vlan", &[remote], vlan);
     all.add("packets/ip-options", &[ROUTED, ROUTED.ipv6()], ip_options);
+    all.add("crowded/fragments", &[BRIDGED.ipv6()], |lab| fragments(crowded(lab)));
+    all.add("crowded/segmentation-offload", &[BRIDGED, ROUTED.vxlan()], |lab| {
+        segmentation_offload(crowded(lab))
+    });
+}
+
+/// Gives each node so many pods that their veths are left to the tracepoints.
+pub fn crowded(lab: &mut Lab) -> &mut Lab {
+    for node in lab.nodes.clone() {
+        for number in 0..8 {
+            lab.pod(&node, &format!("idle{}{number}", node.index));
+        }
+    }
+    lab
 }
 
 fn large_answer() -> Expect {

@@ -1,14 +1,16 @@
 //! The node changes under the tracer, or gives it less than it would like.
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
+use aya::programs::{SchedClassifier, TcAttachType};
 
 use super::command_line::{hiding, wrapped};
 use super::filter::Policy;
 use super::harmless::{LEGACY_MODULES, bpf_ids, unload};
+use super::packets::crowded;
 use super::prelude::*;
 use super::reply::{SharedBridge, shared_bridge};
 use crate::judge::{Judge, mentions};
-use crate::stage::poll_until;
+use crate::stage::{poll_until, run_here, sys};
 
 /// All that the tracer needs of root's capabilities.
 const CAPABILITIES: &str = "-all,+sys_admin,+net_admin,+net_raw,+sys_ptrace";
@@ -19,9 +21,11 @@ pub fn add(all: &mut Catalogue) {
     all.add("change/qdisc-deleted", &[ROUTED], qdisc_deleted);
     all.add("change/new-pod-unfenced", &[ROUTED], new_pod_unfenced);
     all.add("change/module-loaded", &[ROUTED.nftables()], module_loaded);
+    all.add("crowded/bridged-reply", &[BRIDGED], |lab| bridged_reply(crowded(lab)));
     all.add("confined/no-tracefs", &[BRIDGED], no_tracefs);
     all.add("confined/fewest-capabilities", &[BRIDGED.legacy()], fewest_capabilities);
     all.add("confined/lockdown", &[BRIDGED], lockdown);
+    all.add("confined/lockdown-new-pod", &[ROUTED], lockdown_new_pod);
 }
 
 /// Its very first packet is the query.
@@ -155,5 +159,32 @@ fn lockdown(lab: &mut Lab) -> Case {
             "the coverage should say why: {missing}"
         );
         Judge { kprobes: false, ..play.judge() }.whole(&trace)
+    })
+}
+
+/// No tracepoint covers its veth there, so tc must come to it.
+fn lockdown_new_pod(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (_, dns) = lab.dns(&node);
+    let late = lab.future_pod(&node, "late");
+    let (start, veth) = (lab.start_pod(&late), late.veth.clone());
+    let case =
+        Case::healthy().attempt(late.lookup(dns.target()), Works, Expect::ok().showing(&[&veth]));
+    case.machine_wide(Step::NOTHING).needs([Feature::Lockdown]).drill(move |play| {
+        std::fs::write(crate::feature::LOCKDOWN, "confidentiality")?;
+        let mut tracer = play.start_tracer("--json -- cat")?;
+        play.stage.apply(&start)?;
+        poll_until("the new veth has programs", || has_tc_programs(&node.netns, &veth))?;
+        play.perform(false)?;
+        tracer.close_input();
+        Judge { kprobes: false, ..play.judge() }.whole(&tracer.trace()?)
+    })
+}
+
+/// Egress is attached last.
+fn has_tc_programs(netns: &str, device: &str) -> Result<bool> {
+    sys::within(netns, || match Feature::Tcx.is_present() {
+        true => Ok(!SchedClassifier::query_tcx(device, TcAttachType::Egress)?.1.is_empty()),
+        false => Ok(!run_here(&["tc", "filter", "show", "dev", device, "egress"], "")?.is_empty()),
     })
 }

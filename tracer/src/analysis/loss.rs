@@ -69,7 +69,7 @@ impl Gaps {
         let is_during = |time: &Timestamp| *time + MARGIN >= flow.began();
         let has_gap = |client: SocketAddr| self.by_port.get(&client.port()).is_some_and(is_during);
         let is_touched = |trip: &Trip| {
-            let mut tuples = trip.sightings.iter().map(Sighting::tuple);
+            let mut tuples = trip.sightings().iter().map(Sighting::tuple);
             tuples.any(|it| has_gap(if trip.role == Role::Request { it.src } else { it.dst }))
         };
         self.of_any_flow.as_ref().is_some_and(is_during)

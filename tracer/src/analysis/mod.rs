@@ -11,9 +11,9 @@ mod report;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use foldhash::HashMap;
 
 use crate::diagnose::{FactStore, History, NodeRecord, Nodes};
@@ -104,7 +104,7 @@ pub struct Analysis {
     /// DNS questions that failed lately, whose further retries are not new flows.
     given_up: HashMap<u64, (&'static str, Timestamp)>,
     updates: Vec<Update>,
-    parsed: (Bytes, u32, Option<Packet>),
+    parsed: (Arc<Observation>, Option<Arc<Packet>>),
 }
 
 impl Analysis {
@@ -165,16 +165,12 @@ impl Analysis {
         None
     }
 
-    /// As [`Self::push`], without copying an observation.
-    pub fn consume(&mut self, entry: Entry) {
-        match entry.record {
-            Record::Observation(seen) => self.observe(entry.node, entry.time, seen),
-            _ => self.push(&entry),
-        };
-    }
-
     pub fn stop_healthy_timelines(&mut self) {
         self.options.timelines = false;
+    }
+
+    pub fn has_updates(&self) -> bool {
+        !self.updates.is_empty()
     }
 
     pub fn take_updates(&mut self) -> Vec<Update> {
@@ -219,7 +215,12 @@ impl Analysis {
         ids
     }
 
-    fn observe(&mut self, node: NodeId, time: Timestamp, seen: Observation) -> Option<Placement> {
+    fn observe(
+        &mut self,
+        node: NodeId,
+        time: Timestamp,
+        seen: Arc<Observation>,
+    ) -> Option<Placement> {
         let packet = self.parse(&seen)?;
         let placed = self.tracker.place(Sighting { node, time, seen, packet })?;
         let state =
@@ -253,11 +254,13 @@ impl Analysis {
     }
 
     /// Most observations have the same bytes as the one before.
-    fn parse(&mut self, seen: &Observation) -> Option<Packet> {
-        let (bytes, length, packet) = &mut self.parsed;
-        if *length != seen.length || *bytes != seen.bytes {
-            (*bytes, *length) = (seen.bytes.clone(), seen.length);
-            *packet = Packet::parse(bytes, *length);
+    fn parse(&mut self, seen: &Arc<Observation>) -> Option<Arc<Packet>> {
+        let (earlier, packet) = &mut self.parsed;
+        let has_same_bytes =
+            std::ptr::eq(&*earlier.bytes, &*seen.bytes) || earlier.bytes == seen.bytes;
+        if earlier.length != seen.length || !has_same_bytes {
+            *earlier = seen.clone();
+            *packet = Packet::parse(&seen.bytes, seen.length).map(Arc::new);
         }
         packet.clone()
     }

@@ -46,7 +46,7 @@ impl Part {
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "not valid BTF"))
     }
 
-    fn parse(bytes: Vec<u8>) -> Option<Self> {
+    pub fn parse(bytes: Vec<u8>) -> Option<Self> {
         if u16::from_ne_bytes(*bytes.first_chunk()?) != MAGIC {
             return None;
         }

@@ -1,6 +1,7 @@
 //! Ring records to observations.
 
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use compact_str::{CompactString, format_compact};
@@ -16,7 +17,7 @@ use crate::model::observation::{
 use crate::model::packet::{Body, opens_request};
 use crate::model::rule::{Action, Hook, RuleSite};
 use crate::model::{Device, Event, Observation, Packet, Protocol, Tuple};
-use crate::node::netlink::c_string;
+use crate::text::c_string;
 
 const NFPROTO_NETDEV: u8 = 5;
 /// Frames between a netfilter drop and the function that ran the hook.
@@ -30,6 +31,21 @@ pub struct Decoder {
     pub jiffies_per_second: u32,
     pub snaplen: usize,
     pub previous: Option<Captured>,
+    pub device_names: DeviceNames,
+}
+
+/// The latest name for each of a few indexes, as the kernel has it and as text.
+#[derive(Default)]
+pub struct DeviceNames([([u8; 16], CompactString); 32]);
+
+impl DeviceNames {
+    fn device(&mut self, index: u32, raw: &[u8; 16]) -> Device {
+        let (known, name) = &mut self.0[index as usize % 32];
+        if known != raw {
+            (*known, *name) = (*raw, text(raw));
+        }
+        Device { index, name: name.clone() }
+    }
 }
 
 /// Most events are about the same bytes as the one before, and share what was made of them.
@@ -56,7 +72,7 @@ impl Decoder {
     pub fn decode(
         &mut self,
         record: &[u8],
-        deliver: &mut impl FnMut(u64, Observation),
+        deliver: &mut impl FnMut(u64, Arc<Observation>),
     ) -> Option<()> {
         let (detail, record) = match u32::from_ne_bytes(*record.first_chunk()?) {
             kind::DETAIL => take::<Detail>(record).map(|(detail, rest)| (Some(detail), rest))?,
@@ -65,15 +81,16 @@ impl Decoder {
         let (raw, bytes) = take::<RawEvent>(record)?;
         let outer_is_ipv6 = bytes.first()? >> 4 == 6;
         let event = self.event(raw, detail, outer_is_ipv6)?;
+        let device = self.device_names.device(raw.device_index, &raw.device_name);
         if !self.previous.as_ref().is_some_and(|it| it.length == raw.length && it.whole == bytes) {
             self.previous = Captured::new(bytes, raw.length, self.snaplen);
         }
         let Captured { packet, kept, .. } = self.previous.as_ref()?;
         let has = |flag| raw.flags & flag != 0;
         let payload = bytes.get(packet.payload_offset..).unwrap_or_default();
-        let observation = Observation {
+        let observation = Arc::new(Observation {
             netns: raw.netns,
-            device: device(raw.device_index, &raw.device_name),
+            device,
             event,
             bytes: kept.clone(),
             length: raw.length,
@@ -93,9 +110,12 @@ impl Decoder {
             redirected: has(flag::REDIRECTED),
             segment_size: raw.segment_size,
             expects_answer: matches!(packet.body, Body::Tcp(_)) && opens_request(payload),
-        };
+        });
         if detail.is_some_and(|detail| detail.table_full != 0) {
-            deliver(raw.time, Observation { event: Event::TableFull, ..observation.clone() });
+            deliver(
+                raw.time,
+                Arc::new(Observation { event: Event::TableFull, ..(*observation).clone() }),
+            );
         }
         deliver(raw.time, observation);
         Some(())

@@ -37,7 +37,6 @@ pub use attached::Attached;
 pub use preflight::check_capabilities;
 
 pub const DEFAULT_RING_SIZE: u32 = 16 << 20;
-pub const MOST_CAPTURED_BYTES: usize = abi::MAX_CAPTURE as usize;
 /// Events in one call of [`Capture::read`], so that ticks go on under any load.
 const BATCH: usize = 4096;
 const SURVEY_NANOS: u64 = 500_000_000;
@@ -153,9 +152,9 @@ impl Capture {
             probes::attach_kprobes(&mut ebpf, &btf, &module_names, &mut probes, &mut coverage);
         }
         let mut attachments =
-            tc::Attachments::new(&mut ebpf, namespaces.clone(), &plan, &mut coverage);
+            tc::Attachments::new(&mut ebpf, namespaces.clone(), plan, &mut coverage);
         let mut with_tc = HashMap::<_, u64, u8>::try_from(map_mut(&mut ebpf, "TC_DEVICES")?)?;
-        for &(netns, index) in attachments.devices.iter().filter(|_| can_read) {
+        for (netns, index) in attachments.devices().filter(|_| can_read) {
             key_of(netns)
                 .map(|key| with_tc.insert(abi::device_key(key, index), 0, 0))
                 .transpose()?;
@@ -177,6 +176,7 @@ impl Capture {
                 jiffies_per_second: settings.jiffies_per_second,
                 snaplen: options.snaplen,
                 previous: None,
+                device_names: Default::default(),
             },
             ring: take(&mut ebpf, "EVENTS")?,
             losses: loss::Losses::new(
@@ -217,11 +217,11 @@ impl Capture {
         let (clock, now) = (self.clock, self.attached.now());
         // First, as no flow may be judged without knowing of them.
         for loss in self.losses.take(clock::monotonic()).into_iter().flatten() {
-            deliver(clock.at(now), Record::Loss(loss));
+            deliver(clock.at(now), loss.into());
         }
         if now.saturating_sub(self.surveyed_at) > SURVEY_NANOS {
             self.surveyed_at = now;
-            self.survey().into_iter().for_each(|loss| deliver(clock.at(now), Record::Loss(loss)));
+            self.survey().into_iter().for_each(|loss| deliver(clock.at(now), loss.into()));
         }
         let (mut latest, mut count) = (self.ready_at, 0);
         let mut observe = |time, observation| {
@@ -245,10 +245,11 @@ impl Capture {
         is_behind
     }
 
-    /// Follows modules that have come or gone, and returns any probe hits that the kernel skipped.
+    /// Follows modules and devices, and returns any probe hits that the kernel skipped.
     fn survey(&mut self) -> Option<Loss> {
         let attached = self.attached.clone();
-        let probes = &mut attached.live_hooks()?.probes;
+        let Hooks { probes, tc } = &mut *attached.live_hooks()?;
+        tc.iter_mut().for_each(|tc| tc.follow_devices(&mut self.ebpf, &mut self.coverage));
         let misses = self.losses.take_misses(&self.ebpf, probes);
         if let Err(error) = self.follow_modules(probes) {
             log::debug!("a new module is not traced: {error}");

@@ -16,7 +16,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::{Outcome, say, trace};
-use crate::kube::remote::{LONGEST_SILENCE, STILL_HERE};
+use crate::remote::{LONGEST_SILENCE, STILL_HERE};
 
 /// Each pod has a /dev/shm of its own.
 const SOCKET: &str = "/dev/shm/svctrace-agent";

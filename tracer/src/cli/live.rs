@@ -1,6 +1,6 @@
 //! The live stream: the kernel's events, and the answers to what the analysis asks of the node.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -8,7 +8,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use super::session::Session;
 use super::signals::Stop;
-use crate::capture::{self, Capture};
+use crate::capture::{self, Attached, Capture};
 use crate::flow::judge::SETTLE;
 use crate::kube::Cluster;
 use crate::model::{Answer, Entry, Fact, NodeId, Query, Record, Start};
@@ -47,9 +47,11 @@ impl Live {
         timeout: Duration,
         cluster: Option<Cluster>,
     ) -> Result<Self> {
-        let stop = Stop::listen()?;
+        let attached = Arc::new(OnceLock::<Attached>::new());
+        let held = attached.clone();
+        let stop = Stop::listen(move || held.wait().detach(), "the probes are detached")?;
         let capture = Capture::start(namespaces.clone(), options)?;
-        stop.will_detach(capture.attached().clone());
+        attached.get_or_init(|| capture.attached().clone());
         let (node, kernel) = this_node()?;
         let start = Start {
             node,
@@ -174,12 +176,23 @@ impl Live {
         let is_behind = self.read(session)?;
         let has_answered = self.answer(session, ANSWERING)?;
         self.cluster.iter().filter_map(Cluster::take_warning).for_each(|it| session.warn(&it));
+        self.warn_of_new_gaps(session);
         session.flush()?;
         if !is_behind && !has_answered {
             // A signal interrupts the wait, which is as it should be.
             let _ = poll(&mut [PollFd::new(self.capture.as_fd(), PollFlags::POLLIN)], TICK_MILLIS);
         }
         Ok(())
+    }
+
+    /// A module or a device that came later may have refused its probes.
+    fn warn_of_new_gaps(&mut self, session: &mut Session) {
+        for gap in &self.capture.coverage().missing {
+            if !self.start.coverage.missing.contains(gap) {
+                session.warn(&format!("now without {}: {}", gap.probe, gap.why));
+                self.start.coverage.missing.push(gap.clone());
+            }
+        }
     }
 
     /// Returns whether more events are waiting.

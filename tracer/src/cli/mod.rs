@@ -3,7 +3,6 @@
 mod agent;
 mod api;
 mod args;
-mod child;
 mod cluster;
 mod doctor;
 mod explain;
@@ -16,6 +15,7 @@ mod report;
 mod session;
 mod signals;
 mod trace;
+mod until;
 
 use std::ffi::OsString;
 use std::fmt::Display;

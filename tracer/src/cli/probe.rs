@@ -83,10 +83,10 @@ pub fn run(Args { target, from, netns, mut output, record, api }: Args) -> Resul
     say(live.ready_line());
 
     let sender = std::thread::spawn(move || probe.run());
-    live.run(&mut session, None, || sender.is_finished())?;
-    live.end(&mut session)?;
-    if !sender.is_finished() {
-        return session.finish();
+    let traced = live.run(&mut session, None, || sender.is_finished());
+    let traced = traced.and_then(|()| live.end(&mut session));
+    if traced.is_err() || !sender.is_finished() {
+        return session.finish(traced);
     }
     let results = sender.join().map_err(|_| anyhow!("the probe broke off"))?;
     session.insert(|out| match output.json {
@@ -94,5 +94,7 @@ pub fn run(Args { target, from, netns, mut output, record, api }: Args) -> Resul
         false => matrix::write(out, Page::of_stdout(), &origin.name, &results),
     })?;
     // An attempt can fail before it has a packet, as one with no route does.
-    session.finish().map(|outcome| if results.reached { outcome } else { Outcome::SomeFlowFailed })
+    session
+        .finish(Ok(()))
+        .map(|outcome| if results.reached { outcome } else { Outcome::SomeFlowFailed })
 }

@@ -71,15 +71,14 @@ pub fn run(Args { files, select, mut output, record, device }: Args) -> Result<O
                     shown_at = Instant::now();
                 }
             }
-            Err(error) => failure = Some(error),
+            Err(error) => failure = Some(error.into()),
         }
         if session.is_unread() && record.write.is_none() && output.html.is_none() {
             break;
         }
     }
     replay.take_warnings().iter().for_each(|warning| session.warn(warning));
-    let outcome = session.finish();
-    failure.map_or(outcome, |error| Err(error.into()))
+    session.finish(failure.map_or(Ok(()), Err))
 }
 
 /// A merge reads its inputs through once before it can begin.

@@ -17,7 +17,6 @@ pub struct HtmlReport {
 }
 
 impl HtmlReport {
-    /// Opens the file at once, so that a wrong path does not cost a whole trace.
     pub fn create(path: &Path) -> Result<Self> {
         let file = create_private(path).with_context(|| cannot_write(path))?;
         Ok(Self { digest: Digest::default(), file, path: path.to_owned() })
@@ -29,6 +28,6 @@ impl HtmlReport {
     }
 }
 
-fn cannot_write(path: &Path) -> String {
+pub fn cannot_write(path: &Path) -> String {
     format!("cannot write the report {}", path.display())
 }

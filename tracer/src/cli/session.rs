@@ -20,6 +20,7 @@ pub struct Session {
     view: Option<Box<dyn View>>,
     out: BufWriter<Stdout>,
     is_unread: bool,
+    owns_stdout: bool,
     recording: Option<Recording>,
     html: Option<HtmlReport>,
     hides_healthy: bool,
@@ -49,12 +50,14 @@ impl Session {
         let timeout = output.timeout.unwrap_or(DEFAULT_TIMEOUT);
         let shows_timelines = (output.json || output.timelines) && !output.failed;
         let timelines = shows_timelines || (output.html.is_some() && !output.failed);
+        let is_piping_recording = recording.as_ref().is_some_and(Recording::takes_stdout);
         let mut session = Self {
             has_selector: !selection.is_default(),
             analysis: Analysis::new(analysis::Options { selection, timeout, timelines }),
-            view: (!recording.as_ref().is_some_and(Recording::takes_stdout)).then_some(view),
+            view: (!is_piping_recording).then_some(view),
             out: BufWriter::with_capacity(1 << 16, io::stdout()),
             is_unread: false,
+            owns_stdout: output.json || is_piping_recording,
             is_replay: false,
             recording,
             html: output.html.as_deref().map(HtmlReport::create).transpose()?,
@@ -77,6 +80,11 @@ impl Session {
     pub fn show_progress(&mut self, progress: impl Fn() -> String + Send + 'static) {
         self.is_replay = true;
         self.status = StatusLine::new().map(|status| status.with_progress(progress));
+    }
+
+    /// Standard output is for a program to read, so nothing else may be written to it.
+    pub fn owns_stdout(&self) -> bool {
+        self.owns_stdout
     }
 
     /// Nobody reads the results any more.
@@ -113,12 +121,12 @@ impl Session {
             _ => {}
         }
         self.html.iter_mut().for_each(|html| html.digest.note(&entry));
-        match &mut self.recording {
-            Some(recording) => {
-                let placement = self.analysis.push(&entry);
-                recording.push(entry, placement)?;
-            }
-            None => self.analysis.consume(entry),
+        let placement = self.analysis.push(&entry);
+        if let Some(recording) = &mut self.recording {
+            recording.push(entry, placement)?;
+        }
+        if !self.analysis.has_updates() {
+            return Ok(());
         }
         self.analysis.take_updates().into_iter().try_for_each(|update| self.take(&update))
     }
@@ -157,7 +165,13 @@ impl Session {
         Ok(())
     }
 
-    pub fn finish(mut self) -> Result<Outcome> {
+    /// What was concluded before an error in `streamed` is still written, and that error is returned.
+    pub fn finish(self, streamed: Result<()>) -> Result<Outcome> {
+        let outcome = self.write_ending();
+        streamed.and(outcome)
+    }
+
+    fn write_ending(mut self) -> Result<Outcome> {
         self.status = None;
         let summary = std::mem::take(&mut self.summary);
         self.show(|view, out| view.end(out, &summary).and_then(|()| out.flush()))?;

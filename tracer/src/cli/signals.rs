@@ -2,8 +2,8 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,8 +12,6 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::exit;
 
-use crate::capture::Attached;
-
 const SIGNALS: [i32; 4] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT];
 /// `sudo` and `timeout` can deliver one request twice.
 const ECHO: Duration = Duration::from_secs(1);
@@ -21,46 +19,46 @@ const ECHO: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(3);
 const GLANCE: Duration = Duration::from_millis(100);
 
-/// Gives a flag that any signal to stop sets, in place of ending the process.
-pub fn stop_on_signals() -> io::Result<Arc<AtomicBool>> {
-    let is_stopped = Arc::new(AtomicBool::new(false));
-    for signal in SIGNALS {
-        signal_hook::flag::register(signal, is_stopped.clone())?;
-    }
-    Ok(is_stopped)
-}
-
-/// The first signal detaches the probes and asks for an orderly end. A later one exits at once.
-pub struct Stop {
-    is_asked: Arc<AtomicBool>,
-    attached: Arc<OnceLock<Attached>>,
-}
+/// The first signal asks for an orderly end. A later one exits at once.
+pub struct Stop(Arc<AtomicBool>);
 
 impl Stop {
-    pub fn listen() -> io::Result<Self> {
-        let stop = Self { is_asked: stop_on_signals()?, attached: Arc::default() };
-        let (mut signals, attached) = (Signals::new(SIGNALS)?, stop.attached.clone());
+    /// `let_go` runs at the first signal, on another thread. `aftermath` is said on a forced exit.
+    pub fn listen(
+        let_go: impl FnOnce() + Send + 'static,
+        aftermath: &'static str,
+    ) -> io::Result<Self> {
+        let is_asked = Arc::new(AtomicBool::new(false));
+        let mut heeded = SIGNALS.to_vec();
+        heeded.retain(|&signal| signal != SIGHUP || !is_under_nohup());
+        for &signal in &heeded {
+            signal_hook::flag::register(signal, is_asked.clone())?;
+        }
+        let mut signals = Signals::new(heeded)?;
         thread::Builder::new().name("signals".into()).spawn(move || {
             if let Some(first) = signals.forever().next() {
                 let asked_at = Instant::now();
-                attached.wait().detach();
-                see_out(signals, first, asked_at);
+                let_go();
+                see_out(signals, first, asked_at, aftermath);
             }
         })?;
-        Ok(stop)
-    }
-
-    pub fn will_detach(&self, attached: Attached) {
-        self.attached.get_or_init(|| attached);
+        Ok(Self(is_asked))
     }
 
     pub fn is_asked(&self) -> bool {
-        self.is_asked.load(Ordering::Relaxed)
+        self.0.load(Ordering::Relaxed)
     }
 }
 
+fn is_under_nohup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    ignored.is_some_and(|mask| mask & 1 << (SIGHUP - 1) != 0)
+}
+
 /// Runs until the process ends.
-fn see_out(mut signals: Signals, first: i32, asked_at: Instant) {
+fn see_out(mut signals: Signals, first: i32, asked_at: Instant, aftermath: &str) {
     thread::sleep(ECHO.saturating_sub(asked_at.elapsed()));
     signals.pending().for_each(drop);
     let mut last_writable = asked_at;
@@ -72,7 +70,7 @@ fn see_out(mut signals: Signals, first: i32, asked_at: Instant) {
     }
     // Standard error may be the same full pipe.
     if !is_full(io::stderr()) {
-        super::say("error: stopped before all results were written; the probes are detached");
+        super::say(format_args!("error: stopped before all results were written; {aftermath}"));
     }
     exit(2)
 }

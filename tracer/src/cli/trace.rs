@@ -1,16 +1,13 @@
 //! `svctrace trace`.
 
-use std::ffi::OsString;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::args::{self, Output, Select};
-use super::child::{self, Child};
+use super::args::{Output, Select};
 use super::live::Live;
 use super::session::Session;
-use super::{Outcome, api, record, say};
+use super::{Outcome, api, record, until};
 use crate::analysis::DEFAULT_TIMEOUT;
 use crate::capture::{self, DEFAULT_RING_SIZE};
 use crate::node::Namespaces;
@@ -31,9 +28,8 @@ pub struct Args {
     /// Attach, read and record in these network namespaces only; may repeat
     #[arg(long, value_name = "NAME|PATH|PID")]
     netns: Vec<String>,
-    /// Stop after this long, such as 30s or 5m
-    #[arg(long, value_parser = args::duration)]
-    duration: Option<Duration>,
+    #[command(flatten)]
+    until: until::Args,
     /// The size of the buffer between the kernel and svctrace
     #[arg(long, value_name = "BYTES", hide = true, value_parser = clap::value_parser!(u32).range(1 << 16..=1 << 30))]
     ring_size: Option<u32>,
@@ -42,9 +38,6 @@ pub struct Args {
     test_panic: bool,
     #[arg(skip)]
     pub is_one_of_a_cluster: bool,
-    /// Run this once attached, wait for its last answers, and stop
-    #[arg(last = true, value_name = "COMMAND")]
-    command: Vec<OsString>,
     #[command(flatten)]
     select: Select,
     #[command(flatten)]
@@ -57,7 +50,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Outcome> {
     args.record.check(&args.output)?;
-    args.command.first().map(|program| child::check(program.as_ref())).transpose()?;
+    args.until.check()?;
     capture::check_capabilities()?;
     let namespaces = Arc::new(Namespaces::discover(&args.netns)?);
     let options = capture::Options {
@@ -79,23 +72,13 @@ pub fn run(args: Args) -> Result<Outcome> {
     let recording = args.record.create(&options.selection, &args.output)?;
     let nodes = std::slice::from_ref(live.start());
     let mut session = Session::begin(&args.output, options.selection, recording, nodes)?;
-    live.begin(&mut session)?;
-
-    let is_open_ended = args.command.is_empty() && args.duration.is_none();
-    say(format_args!(
-        "{}{}",
-        live.ready_line(),
-        if is_open_ended { " Ctrl-C to stop." } else { "" }
-    ));
-    let deadline = args.duration.and_then(|duration| Instant::now().checked_add(duration));
-    let is_stdout_taken = args.output.json || args.record.takes_stdout();
-    let spawn = |(program, arguments)| Child::spawn(program, arguments, is_stdout_taken);
-    let mut child = args.command.split_first().map(spawn).transpose()?;
-    if child.is_none() {
-        session.show_status();
-    }
-    live.run(&mut session, deadline, || child.as_mut().is_some_and(Child::has_exited))?;
-    assert!(!args.test_panic, "--test-panic was given");
-    live.end(&mut session)?;
-    session.finish()
+    let trace = || {
+        live.begin(&mut session)?;
+        let mut until = args.until.begin(&live.ready_line(), &mut session)?;
+        live.run(&mut session, until.deadline, || until.has_command_exited())?;
+        assert!(!args.test_panic, "--test-panic was given");
+        live.end(&mut session)
+    };
+    let traced = trace();
+    session.finish(traced)
 }

@@ -1,4 +1,4 @@
-//! The COMMAND that `trace` runs.
+//! When a live trace ends by itself: after `--duration`, or when COMMAND has exited.
 
 use std::ffi::OsString;
 use std::io;
@@ -10,13 +10,58 @@ use anyhow::{Context, Result, bail};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{AccessFlags, Pid, access};
 
+use super::args;
+use super::session::Session;
+
 const TIME_TO_EXIT: Duration = Duration::from_millis(500);
 
-/// A running COMMAND. Dropping this ends it.
-pub struct Child(process::Child);
+#[derive(clap::Args)]
+#[group(id = "until")]
+pub struct Args {
+    /// Stop after this long, such as 30s or 5m
+    #[arg(long, value_parser = args::duration)]
+    pub duration: Option<Duration>,
+    /// Run this here once tracing has begun, wait for its last answers, and stop
+    #[arg(last = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
 
-/// Finds a mistyped name before anything is attached or printed.
-pub fn check(program: &Path) -> Result<()> {
+impl Args {
+    /// Finds a mistyped COMMAND before anything is attached or printed.
+    pub fn check(&self) -> Result<()> {
+        self.command.first().map_or(Ok(()), |program| check(program.as_ref()))
+    }
+
+    /// Says that tracing has begun, and starts the clock and COMMAND.
+    pub fn begin(&self, ready_line: &str, session: &mut Session) -> Result<Until> {
+        let is_open_ended = self.command.is_empty() && self.duration.is_none();
+        session
+            .note(&format!("{ready_line}{}", if is_open_ended { " Ctrl-C to stop." } else { "" }));
+        let deadline = self.duration.and_then(|duration| Instant::now().checked_add(duration));
+        let spawn = |(program, arguments)| Child::spawn(program, arguments, session.owns_stdout());
+        let child = self.command.split_first().map(spawn).transpose()?;
+        if child.is_none() {
+            session.show_status();
+        }
+        Ok(Until { deadline, child })
+    }
+}
+
+/// Dropping this ends COMMAND.
+pub struct Until {
+    pub deadline: Option<Instant>,
+    child: Option<Child>,
+}
+
+impl Until {
+    pub fn has_command_exited(&mut self) -> bool {
+        self.child.as_mut().is_some_and(Child::has_exited)
+    }
+}
+
+struct Child(process::Child);
+
+fn check(program: &Path) -> Result<()> {
     let can_run = |path: &Path| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
     let (name, is_path) = (program.display(), program.components().count() > 1);
     let folders = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
@@ -32,7 +77,7 @@ pub fn check(program: &Path) -> Result<()> {
 }
 
 impl Child {
-    pub fn spawn(program: &OsString, arguments: &[OsString], to_stderr: bool) -> Result<Self> {
+    fn spawn(program: &OsString, arguments: &[OsString], to_stderr: bool) -> Result<Self> {
         let mut command = Command::new(program);
         if to_stderr {
             command.stdout(io::stderr());
@@ -41,7 +86,7 @@ impl Child {
         child.map(Self).with_context(|| format!("cannot run '{}'", program.display()))
     }
 
-    pub fn has_exited(&mut self) -> bool {
+    fn has_exited(&mut self) -> bool {
         !matches!(self.0.try_wait(), Ok(None))
     }
 }

@@ -38,7 +38,8 @@ impl Brief {
     pub fn of(flow: &Flow) -> Option<Self> {
         let request = flow.first_request()?;
         let first = request.first().node;
-        let outer = request.sightings.iter().find_map(Sighting::tunnel).map(|tunnel| tunnel.tuple);
+        let outer =
+            request.sightings().iter().find_map(Sighting::tunnel).map(|tunnel| tunnel.tuple);
         Some(Self {
             id: flow.id,
             began: flow.began(),
@@ -46,7 +47,7 @@ impl Brief {
             asked: flow.asked(),
             sent: request.last().tuple(),
             expected_reply: request
-                .sightings
+                .sightings()
                 .iter()
                 .rev()
                 .find_map(Sighting::conntrack)

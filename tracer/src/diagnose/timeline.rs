@@ -201,7 +201,7 @@ impl Timeline<'_> {
 /// What the packet is, said once at the start of its trip.
 fn content(trip: &Trip) -> String {
     // A tracepoint cannot read a payload that lies in pages.
-    let at = trip.sightings.iter().find(|at| at.packet.dns().is_some()).unwrap_or(trip.first());
+    let at = trip.sightings().iter().find(|at| at.packet.dns().is_some()).unwrap_or(trip.first());
     match &at.packet.body {
         Body::Tcp(tcp) => {
             let names =

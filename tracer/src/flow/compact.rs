@@ -37,7 +37,7 @@ pub fn if_long(flow: &mut Flow) -> usize {
         if at < middle.end {
             trip.answered_after = waits[at].answered_after();
         }
-        forgotten += if keep { 0 } else { trip.sightings.len() };
+        forgotten += if keep { 0 } else { trip.sightings().len() };
         at += 1;
         keep
     });
@@ -48,8 +48,7 @@ pub fn if_long(flow: &mut Flow) -> usize {
 pub fn to_first_sighting(flow: &mut Flow) -> usize {
     let before = flow.sightings().count();
     flow.trips.truncate(1);
-    flow.trips[0].sightings.truncate(1);
-    flow.trips[0].sightings.shrink_to_fit();
+    flow.trips[0].truncate(1);
     flow.trips.shrink_to_fit();
     before - 1
 }

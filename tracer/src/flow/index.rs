@@ -4,7 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use foldhash::HashMap;
 
+use super::dns;
 use crate::model::flow::FlowId;
+use crate::model::packet::Question;
 use crate::model::trip::{Place, Sighting};
 use crate::model::{Packet, Protocol, Tuple};
 
@@ -43,9 +45,10 @@ impl Key {
     }
 
     /// A resolver asks again with the same id from a new port, or with a new id from the same one.
-    pub fn retries(at: &Sighting, question: &impl std::hash::Hash) -> Option<[Self; 2]> {
+    pub fn retries(at: &Sighting) -> Option<[Self; 2]> {
         let (Tuple { src, dst }, id) = (at.tuple(), at.packet.dns()?.id);
-        let asked = Self::of((src.ip(), number(dst), question, scope(at, src.ip())));
+        let question = Question::bytes(dns::message(at)?)?;
+        let asked = Self::of((number(src).0, number(dst), question, scope(at, src.ip())));
         Some([Self::of((3u8, asked, id)), Self::of((4u8, asked, src.port()))])
     }
 }

@@ -7,6 +7,7 @@ pub mod judge;
 pub mod reply;
 mod selection;
 mod tracker;
+mod trips;
 
 pub use selection::Selector;
 pub use tracker::{Placed, Tracker};

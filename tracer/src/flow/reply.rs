@@ -44,7 +44,7 @@ impl<'a> ClientSide<'a> {
             return Source::Right;
         }
         // A reply that was right once has been rewritten on purpose, as in direct server return.
-        let was_right = reply.sightings.iter().any(|seen| seen.tuple().src == self.asked.dst);
+        let was_right = reply.sightings().iter().any(|seen| seen.tuple().src == self.asked.dst);
         if last.is_plain() {
             return if was_right { Source::Right } else { self.source_in_plain_capture(reply) };
         }
@@ -89,7 +89,7 @@ impl<'a> ClientSide<'a> {
         let last = reply.last();
         let is_right = last.tuple().src == self.asked.dst;
         if last.is_plain() {
-            return reply.sightings.iter().any(|seen| seen.node == self.origin.node);
+            return reply.sightings().iter().any(|seen| seen.node == self.origin.node);
         }
         if last.is_delivery() || last.is_icmp_arrival() {
             return true;
@@ -137,6 +137,6 @@ pub fn fragments_of<'a>(flow: &'a Flow, trip: &'a Trip) -> impl Iterator<Item = 
     flow.trips.iter().filter(move |other| {
         other.role == trip.role
             && other.is_continuation()
-            && trip.sightings.iter().any(|seen| id(seen) == id(other.first()))
+            && trip.sightings().iter().any(|seen| id(seen) == id(other.first()))
     })
 }

@@ -4,23 +4,19 @@
 //! it carries, which survives NAT, clones, tunnels and the way to another node. A reply is paired
 //! by the client's side and the DNS id or TCP sequence, since a broken reply has no entry.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::index::{Index, Key, fragment_id};
+use super::trips::{self, continues};
 use super::{compact, dns};
 use crate::model::flow::{Flow, FlowId};
+use crate::model::observation::Conntrack;
 use crate::model::packet::{Body, DNS_PORT, Tcp};
 use crate::model::trip::{Role, Sighting, Trip};
-use crate::model::{Event, Packet, Protocol, Tuple};
+use crate::model::{Event, Packet, Tuple};
 
-/// A packet can wait three seconds for a neighbour's address.
-const LONGEST_TRIP: Duration = Duration::from_secs(4);
-/// In a capture that cannot tell devices apart, a copy later than this is a retransmission.
-const LONGEST_HOP: Duration = Duration::from_millis(20);
-/// A routing loop would otherwise make one trip as long as its TTL allows.
-const MOST_SIGHTINGS: usize = 96;
 const MOST_KEYS: usize = 256;
 const RECENT_TRIPS: usize = 16;
 /// How far a reply's acknowledgement may be from the client's last recorded sequence number.
@@ -70,6 +66,14 @@ impl Tracker {
             sighting.seen.ethernet.is_some_and(|ethernet| ethernet.dst.0 == [0xff; 6]);
         if sighting.packet.is_multicast() || (is_broadcast && sighting.is_hop()) {
             return None;
+        }
+        if let Some((_, flow, role)) = self.previous
+            && let Some(trip) =
+                self.flows.get_mut(&flow).and_then(|it| it.unchanged_trip(role, &sighting))
+        {
+            let has_new_addresses = sighting.tunnel().is_some();
+            self.sightings += trips::extend(trip, sighting);
+            return Some(Placed { flow, role, is_new_flow: false, has_new_addresses });
         }
         let fingerprint = sighting.packet.fingerprint();
         let found = self.find(&sighting, fingerprint);
@@ -165,7 +169,7 @@ impl Tracker {
         let trip = flow.trips.iter().rev().find(|trip| continues(trip, sighting, fingerprint))?;
         let (known, new) = (trip.last(), sighting.tuple());
         let shares_an_end =
-            trip.sightings.iter().any(|s| s.tuple().src == new.src || s.tuple().dst == new.dst);
+            trip.sightings().iter().any(|s| s.tuple().src == new.src || s.tuple().dst == new.dst);
         let is_same_buffer = known.node == sighting.node
             && known.seen.buffer == sighting.seen.buffer
             && !known.is_plain();
@@ -226,7 +230,7 @@ impl Tracker {
 
     fn as_retry(&self, sighting: &Sighting) -> Option<(FlowId, Role)> {
         sighting.packet.dns().filter(|dns| !dns.is_response)?;
-        let keys = Key::retries(sighting, &dns::question(sighting)?)?;
+        let keys = Key::retries(sighting)?;
         let is_waiting = |id: &FlowId| {
             let tracked = &self.flows[id];
             !tracked.is_closed && !super::judge::is_answered(&tracked.flow)
@@ -249,7 +253,7 @@ impl Tracker {
             .flow
             .trips
             .iter()
-            .rfind(|trip| trip.sightings.iter().any(is_sibling))?;
+            .rfind(|trip| trip.sightings().iter().any(is_sibling))?;
         Some((id, trip.role))
     }
 
@@ -306,27 +310,15 @@ impl Tracker {
         }
         dns::note(&mut tracked.flow, role, &sighting);
         let has_new_addresses = tracked.learn(&mut self.index, role, &sighting, trip.is_none());
-        self.sightings += 1;
-        match trip.map(|at| &mut tracked.flow.trips[at]) {
-            Some(trip) if trip.sightings.len() >= MOST_SIGHTINGS => {
-                trip.sightings[MOST_SIGHTINGS - 1] = sighting;
-                self.sightings -= 1;
-            }
-            Some(trip) => insert_in_order(trip, sighting),
+        match trip {
+            Some(at) => self.sightings += trips::extend(&mut tracked.flow.trips[at], sighting),
             None => {
                 if tracked.packet_keys.len() >= 2 * RECENT_TRIPS {
                     self.index.forget(id, tracked.packet_keys.drain(..RECENT_TRIPS));
                 }
                 self.index.add(Key::packet(fingerprint), id, &mut tracked.packet_keys);
-                let mut sightings = Vec::with_capacity(if sighting.is_plain() { 2 } else { 8 });
-                sightings.push(sighting);
-                tracked.flow.trips.push(Trip {
-                    role,
-                    fingerprint,
-                    sightings,
-                    answered_after: None,
-                });
-                self.sightings -= compact::if_long(&mut tracked.flow);
+                tracked.flow.trips.push(Trip::new(role, fingerprint, sighting));
+                self.sightings = self.sightings + 1 - compact::if_long(&mut tracked.flow);
             }
         }
         Some(has_new_addresses)
@@ -334,6 +326,21 @@ impl Tracker {
 }
 
 impl Tracked {
+    /// The latest trip, if the sighting goes on with it and has nothing new to be indexed by.
+    fn unchanged_trip(&mut self, role: Role, sighting: &Sighting) -> Option<&mut Trip> {
+        let trip =
+            self.flow.trips.last_mut().filter(|trip| !self.is_closed && trip.role == role)?;
+        let has_entry = |entry: &Conntrack| {
+            let known = trip.latest().conntrack();
+            known
+                .is_some_and(|known| (known.original, known.reply) == (entry.original, entry.reply))
+        };
+        let is_unchanged = Arc::ptr_eq(&trip.latest().packet, &sighting.packet)
+            && sighting.conntrack().is_none_or(has_entry)
+            && continues(trip, sighting, trip.fingerprint);
+        is_unchanged.then_some(trip)
+    }
+
     /// Indexes the flow by what this sighting shows. Returns whether its addresses are new.
     fn learn(&mut self, index: &mut Index, role: Role, at: &Sighting, starts_trip: bool) -> bool {
         let (id, protocol) = (self.flow.id, self.flow.protocol);
@@ -349,8 +356,10 @@ impl Tracked {
         // A retry with a new id has the same addresses, and needs keys of its own.
         if starts_trip && role == Role::Request && dns_id.is_some() {
             self.tuples.clear();
-            let keys = self.flow.question.as_ref().and_then(|question| Key::retries(at, question));
-            keys.into_iter().flatten().for_each(|key| index.add(key, id, &mut self.keys));
+            Key::retries(at)
+                .into_iter()
+                .flatten()
+                .for_each(|key| index.add(key, id, &mut self.keys));
         }
         let entry = at.conntrack().map(|entry| {
             let own = if entry.is_reply { entry.reply } else { entry.original };
@@ -378,61 +387,4 @@ impl Tracked {
 
 fn as_request(tuple: Tuple, role: Role) -> Tuple {
     if role == Role::Request { tuple } else { tuple.reversed() }
-}
-
-/// Whether the sighting is of the trip's packet, and not of a later one that looks the same.
-fn continues(trip: &Trip, sighting: &Sighting, fingerprint: u64) -> bool {
-    let latest = &trip.sightings[trip.sightings.len() - 1];
-    // Where the payload is paged, a DNS message shows only as a datagram.
-    let is_same_datagram = || {
-        (latest.packet.dns().is_some() != sighting.packet.dns().is_some())
-            && latest.packet.protocol == Protocol::Udp
-            && (latest.packet.id, latest.packet.payload_length, latest.seen.buffer)
-                == (sighting.packet.id, sighting.packet.payload_length, sighting.seen.buffer)
-    };
-    if (trip.fingerprint != fingerprint && !is_same_datagram())
-        || sighting.time - latest.time > LONGEST_TRIP
-    {
-        return false;
-    }
-    let repeats = |earlier: &Sighting| {
-        earlier.place() == sighting.place()
-            && earlier.seen.device == sighting.seen.device
-            && std::mem::discriminant(&earlier.seen.event)
-                == std::mem::discriminant(&sighting.seen.event)
-            && earlier.packet.ttl == sighting.packet.ttl
-            && earlier.outer_tuple() == sighting.outer_tuple()
-    };
-    if sighting.is_plain() {
-        return sighting.time - latest.time <= LONGEST_HOP || !trip.sightings.iter().any(repeats);
-    }
-    // A packet that was stopped before its first hop has only the drop to repeat.
-    let starts_over = if sighting.is_hop() { true } else { latest.drop().is_some() };
-    let is_after_the_end = latest.node == sighting.node
-        && trip.fatal_drop().is_some()
-        && sighting.time - latest.time > LONGEST_HOP;
-    !(is_after_the_end || starts_over && trip.sightings.iter().any(repeats))
-}
-
-/// Two nodes' clocks never agree exactly, so the packet itself says which saw it first.
-fn insert_in_order(trip: &mut Trip, sighting: Sighting) {
-    let first = trip.first();
-    if first.node == sighting.node && trip.sightings[trip.sightings.len() - 1].node == sighting.node
-    {
-        return trip.sightings.push(sighting);
-    }
-    let position = match trip.sightings.iter().rposition(|other| other.node == sighting.node) {
-        Some(own) if sighting.packet.ttl >= trip.sightings[trip.sightings.len() - 1].packet.ttl => {
-            own + 1
-        }
-        None if sighting.packet.ttl > first.packet.ttl => 0,
-        None if sighting.packet.ttl == first.packet.ttl
-            && first.is_receive()
-            && !sighting.is_receive() =>
-        {
-            0
-        }
-        _ => trip.sightings.len(),
-    };
-    trip.sightings.insert(position, sighting);
 }

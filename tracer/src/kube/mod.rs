@@ -8,10 +8,9 @@ mod access;
 mod index;
 mod objects;
 mod pod;
-pub mod remote;
 mod table;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod watch;
 
 use std::collections::BTreeSet;
@@ -22,6 +21,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 pub use access::Access;
+pub(crate) use access::explain;
 pub use index::Index;
 
 use self::objects::Object;

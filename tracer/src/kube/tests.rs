@@ -22,7 +22,7 @@ fn pod(name: &str, address: &str, app: &str) -> Value {
     })
 }
 
-fn cluster() -> Index {
+pub fn cluster() -> Index {
     let mut index = Index::default();
     let node = json!({"metadata": {"name": "n1"}, "status": {"addresses": [
         {"type": "InternalIP", "address": "192.0.2.1"}, {"type": "Hostname", "address": "n1"}]}});
@@ -43,6 +43,13 @@ fn cluster() -> Index {
     list(&mut index.services, &[service]);
     list(&mut index.slices, &[slice, empty]);
     list(&mut index.pods, &[pod("a", "10.0.0.2", "cart"), agent]);
+    index
+}
+
+pub fn with_nodes(count: usize) -> Index {
+    let mut index = cluster();
+    let node = |number| json!({"metadata": {"name": format!("n{number}")}});
+    list(&mut index.nodes, &Vec::from_iter((1..=count).map(node)));
     index
 }
 

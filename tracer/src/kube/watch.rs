@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 use std::pin::pin;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use compact_str::CompactString as Text;
@@ -48,6 +48,7 @@ pub trait Mirror<T> {
 pub async fn follow<T: Object>(client: &Client, mirror: impl Mirror<T>) {
     let mut pause = FIRST_PAUSE;
     loop {
+        let began = Instant::now();
         let outcome = async {
             let version = list(client, &mirror).await?;
             mirror.report(Ok(()));
@@ -55,9 +56,11 @@ pub async fn follow<T: Object>(client: &Client, mirror: impl Mirror<T>) {
         };
         let outcome = outcome.await;
         mirror.update(|table| table.is_current = false);
-        match outcome {
-            Ok(()) => pause = FIRST_PAUSE,
-            Err(error) => mirror.report(Err(error.context(format!("cannot watch {}", T::PLURAL)))),
+        if outcome.is_ok() || began.elapsed() > LONGEST_PAUSE {
+            pause = FIRST_PAUSE;
+        }
+        if let Err(error) = outcome {
+            mirror.report(Err(error.context(format!("cannot watch {}", T::PLURAL))));
         }
         sleep(pause).await;
         pause = LONGEST_PAUSE.min(pause * 2);

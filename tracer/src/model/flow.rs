@@ -41,7 +41,7 @@ impl Flow {
     }
 
     pub fn sightings(&self) -> impl Iterator<Item = &Sighting> + Clone {
-        self.trips.iter().flat_map(|trip| &trip.sightings)
+        self.trips.iter().flat_map(|trip| trip.sightings())
     }
 
     /// The sighting nearest to the client.

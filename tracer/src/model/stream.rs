@@ -1,6 +1,7 @@
 //! The one stream that live tracing, replay and merging all feed.
 
 use std::ops::{Add, Sub};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -50,14 +51,27 @@ pub struct Entry {
 pub enum Record {
     /// A node's first entry; it is recording from this time on.
     Start(Box<Start>),
-    Observation(Observation),
+    /// Shared, since its flow and the recording both hold it for a while.
+    Observation(Arc<Observation>),
     Fact(Box<Fact>),
-    Loss(Loss),
+    Loss(Box<Loss>),
     /// Everything that this node saw before this time is already in the stream. Flows are
     /// concluded only at ticks, and the facts that a tick asks for come before the next one.
     Tick,
     /// The node stopped recording in good order.
     End,
+}
+
+impl From<Loss> for Record {
+    fn from(loss: Loss) -> Self {
+        Self::Loss(Box::new(loss))
+    }
+}
+
+impl From<Observation> for Record {
+    fn from(observation: Observation) -> Self {
+        Self::Observation(Arc::new(observation))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -71,6 +85,8 @@ pub struct Start {
     pub timeout: Option<Duration>,
     /// The selectors of the live run. Flows outside them may be recorded only in part.
     pub selection: Selection,
+    /// Set where this node's tracer had other selectors: in a cluster, or before a later narrowing.
+    pub own_selection: Option<Selection>,
     /// Set if the run asked the Kubernetes API: how long its first answers may take.
     pub api_wait: Option<Duration>,
     /// Set by a merge: what was added to this node's times to put them on the common clock.
@@ -81,6 +97,12 @@ pub struct Start {
 }
 
 impl Start {
+    /// Gives the stream other selectors, and remembers those that decided what the node recorded.
+    pub fn reselect(&mut self, selection: Selection) {
+        let earlier = std::mem::replace(&mut self.selection, selection);
+        self.own_selection.get_or_insert(earlier);
+    }
+
     /// Whether this node's part of a flow was saved if the other node's was.
     pub fn was_saved_alike(&self, other: &Self) -> bool {
         self.subset.is_none() || self.subset == other.subset

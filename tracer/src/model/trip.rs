@@ -1,5 +1,7 @@
 //! One packet's way through the node.
 
+use std::sync::Arc;
+
 use super::observation::{ChecksumState, Conntrack, Drop};
 use super::packet::{Body, Checksum, IcmpError, Tcp, Tunnel, verify_checksums};
 use super::{Event, NodeId, Observation, Packet, Timestamp, Tuple};
@@ -16,8 +18,9 @@ pub struct Place {
 pub struct Sighting {
     pub node: NodeId,
     pub time: Timestamp,
-    pub seen: Observation,
-    pub packet: Packet,
+    pub seen: Arc<Observation>,
+    /// Shared with the sightings next to it that have the same bytes.
+    pub packet: Arc<Packet>,
 }
 
 impl Sighting {
@@ -146,12 +149,52 @@ pub struct Trip {
     /// For an ICMP error, the role of the packet that it is about.
     pub role: Role,
     pub fingerprint: u64,
-    pub sightings: Vec<Sighting>,
+    sightings: Vec<Sighting>,
+    /// Some sighting is a drop. Healthy trips are spared the search for one.
+    has_drop: bool,
+    has_delivery: bool,
     /// How long its answer took, kept here once that answer may be forgotten to save memory.
     pub answered_after: Option<std::time::Duration>,
 }
 
 impl Trip {
+    pub fn new(role: Role, fingerprint: u64, first: Sighting) -> Self {
+        let sightings = Vec::with_capacity(if first.is_plain() { 2 } else { 8 });
+        let mut trip = Self {
+            role,
+            fingerprint,
+            sightings,
+            has_drop: false,
+            has_delivery: false,
+            answered_after: None,
+        };
+        trip.insert(0, first);
+        trip
+    }
+
+    pub fn sightings(&self) -> &[Sighting] {
+        &self.sightings
+    }
+
+    pub fn insert(&mut self, position: usize, sighting: Sighting) {
+        self.has_drop |= sighting.drop().is_some();
+        self.has_delivery |= sighting.is_delivery();
+        self.sightings.insert(position, sighting);
+    }
+
+    /// Forgets all but this many, and at least one.
+    pub fn truncate(&mut self, count: usize) {
+        self.sightings.truncate(count.max(1));
+        self.sightings.shrink_to_fit();
+        self.has_drop = self.sightings.iter().any(|sighting| sighting.drop().is_some());
+        self.has_delivery = self.sightings.iter().any(Sighting::is_delivery);
+    }
+
+    /// The last in order, which may be of a stray copy. See [`Self::last`].
+    pub fn latest(&self) -> &Sighting {
+        &self.sightings[self.sightings.len() - 1]
+    }
+
     pub fn first(&self) -> &Sighting {
         &self.sightings[0]
     }
@@ -161,7 +204,7 @@ impl Trip {
     }
 
     pub fn ended(&self) -> Timestamp {
-        self.sightings[self.sightings.len() - 1].time
+        self.latest().time
     }
 
     pub fn tcp(&self) -> Option<&Tcp> {
@@ -184,9 +227,10 @@ impl Trip {
     /// The sightings without those of stray copies, which a bridge makes when it floods or is
     /// promiscuous.
     pub fn path(&self) -> impl DoubleEndedIterator<Item = &Sighting> + Clone {
-        let has_strays = self.sightings.iter().any(|sighting| sighting.is_drop_for("OTHERHOST"));
+        let has_strays = self.has_drop
+            && self.sightings.iter().any(|sighting| sighting.is_drop_for("OTHERHOST"));
         self.sightings.iter().filter(move |sighting| {
-            !(sighting.is_tidying() || has_strays && self.is_stray(sighting))
+            !(self.has_drop && (sighting.is_tidying() || has_strays && self.is_stray(sighting)))
         })
     }
 
@@ -210,10 +254,16 @@ impl Trip {
 
     /// Where the packet was last seen.
     pub fn last(&self) -> &Sighting {
-        if !self.sightings.iter().any(|sighting| sighting.drop().is_some()) {
-            let delivery = self.sightings.iter().rfind(|sighting| sighting.is_delivery());
-            return delivery.unwrap_or(&self.sightings[self.sightings.len() - 1]);
+        match (self.has_drop, self.has_delivery) {
+            (true, _) => self.last_among_drops(),
+            (false, true) => {
+                self.sightings.iter().rfind(|it| it.is_delivery()).unwrap_or(self.latest())
+            }
+            (false, false) => self.latest(),
         }
+    }
+
+    fn last_among_drops(&self) -> &Sighting {
         // A flood goes on to the other ports after the right one has taken its copy.
         let end = self.path().rfind(|sighting| sighting.is_delivery() || sighting.drop().is_some());
         let last = self.path().next_back().unwrap_or(self.first());
@@ -225,7 +275,7 @@ impl Trip {
 
     /// The drop that ended the trip, if one did.
     pub fn fatal_drop(&self) -> Option<(&Sighting, &Drop)> {
-        let last = self.last();
+        let last = self.has_drop.then(|| self.last())?;
         last.drop()
             .filter(|_| !last.is_tidying() && !last.is_icmp_arrival())
             .map(|drop| (last, drop))

@@ -15,11 +15,11 @@ mod processes;
 pub mod programs;
 mod resolv;
 mod routes;
-mod rtnetlink;
+pub(crate) mod rtnetlink;
 mod sockets;
 mod sys;
 mod sysctl;
-mod tc;
+pub(crate) mod tc;
 
 use std::io;
 use std::sync::Arc;

@@ -8,6 +8,8 @@ use netlink_sys::{Socket, SocketAddr};
 use nix::sys::socket::{setsockopt, sockopt::ReceiveTimeout};
 use nix::sys::time::TimeVal;
 
+use crate::text::c_string;
+
 const HEADER_LEN: usize = 16;
 /// Types below this are netlink's own.
 const FIRST_FAMILY_KIND: u16 = 16;
@@ -205,12 +207,6 @@ impl<'a> Attributes<'a> {
     pub fn string(self, kind: u16) -> Option<std::borrow::Cow<'a, str>> {
         self.get(kind).map(c_string)
     }
-}
-
-/// The text before the first NUL.
-pub fn c_string(bytes: &[u8]) -> std::borrow::Cow<'_, str> {
-    let end = bytes.iter().position(|&byte| byte == 0).unwrap_or(bytes.len());
-    String::from_utf8_lossy(&bytes[..end])
 }
 
 /// Appends an attribute to a request.

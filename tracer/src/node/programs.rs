@@ -7,8 +7,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use bytemuck::{bytes_of_mut, cast_slice};
 use nix::errno::Errno;
 
-use super::netlink::c_string;
 use super::rtnetlink::u32_at;
+use crate::text::c_string;
 
 // From linux/bpf.h.
 const PROG_GET_FD_BY_ID: u32 = 13;

@@ -9,15 +9,16 @@ use super::programs;
 use super::rtnetlink::{self, u32_at};
 use crate::model::link::TcFilter;
 
-const HEADER: usize = 20;
+/// The size of a `struct tcmsg`.
+pub(crate) const HEADER: usize = 20;
 const OURS: &str = "svctrace";
 
 // From linux/pkt_sched.h, linux/pkt_cls.h and linux/tc_act/.
-const CLSACT: u32 = 0xffff_fff1;
-const CLSACT_INGRESS: u32 = 0xffff_fff2;
-const CLSACT_EGRESS: u32 = 0xffff_fff3;
+pub(crate) const CLSACT: u32 = 0xffff_fff1;
+pub(crate) const CLSACT_INGRESS: u32 = 0xffff_fff2;
+pub(crate) const CLSACT_EGRESS: u32 = 0xffff_fff3;
 const TCA_U32_SEL: u16 = 5;
-const TCA_BPF_NAME: u16 = 7;
+pub(crate) const TCA_BPF_NAME: u16 = 7;
 const TCA_BPF_ID: u16 = 11;
 const TCA_ACT_KIND: u16 = 1;
 const TCA_ACT_OPTIONS: u16 = 2;
@@ -37,8 +38,8 @@ pub fn filters(device: u32, egress: bool) -> io::Result<Vec<TcFilter>> {
     let mut filters: Vec<TcFilter> = tcx.collect();
     let mut netlink = rtnetlink::open()?;
     // An `ingress` qdisc answers for egress too, with its ingress filters.
-    if !egress || has_clsact(&mut netlink, device)? {
-        let request = header(device, if egress { CLSACT_EGRESS } else { CLSACT_INGRESS });
+    if !egress || clsact_devices(&mut netlink)?.contains(&device) {
+        let request = header(device, 0, if egress { CLSACT_EGRESS } else { CLSACT_INGRESS }, 0);
         let messages = netlink.request(libc::RTM_GETTFILTER, DUMP, &request)?;
         filters.extend(messages.iter().filter_map(|message| filter(&message.payload)));
     }
@@ -46,16 +47,17 @@ pub fn filters(device: u32, egress: bool) -> io::Result<Vec<TcFilter>> {
     Ok(filters)
 }
 
-fn header(device: u32, parent: u32) -> Vec<u8> {
-    [0, device, 0, parent, 0].map(u32::to_ne_bytes).concat()
+pub(crate) fn header(device: u32, handle: u32, parent: u32, info: u32) -> Vec<u8> {
+    [0, device, handle, parent, info].map(u32::to_ne_bytes).concat()
 }
 
-fn has_clsact(netlink: &mut Netlink, device: u32) -> io::Result<bool> {
-    let qdiscs = netlink.request(libc::RTM_GETQDISC, DUMP, &header(device, 0))?;
-    Ok(qdiscs.iter().map(|message| &message.payload).any(|qdisc| {
-        (u32_at(qdisc, 4), u32_at(qdisc, 12)) == (device, CLSACT)
-            && Attributes::after(HEADER, qdisc).string(libc::TCA_KIND).as_deref() == Some("clsact")
-    }))
+pub(crate) fn clsact_devices(netlink: &mut Netlink) -> io::Result<Vec<u32>> {
+    let qdiscs = netlink.request(libc::RTM_GETQDISC, DUMP, &header(0, 0, 0, 0))?;
+    let is_clsact = |qdisc: &&Vec<u8>| {
+        Attributes::after(HEADER, qdisc).string(libc::TCA_KIND).as_deref() == Some("clsact")
+    };
+    let payloads = qdiscs.iter().map(|message| &message.payload);
+    Ok(payloads.filter(is_clsact).map(|qdisc| u32_at(qdisc, 4)).collect())
 }
 
 fn filter(payload: &[u8]) -> Option<TcFilter> {

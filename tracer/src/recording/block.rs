@@ -2,6 +2,7 @@
 
 use std::io;
 
+use rmp_serde::encode::{Error, write_named};
 use serde::Serialize;
 
 use super::LARGEST_BLOCK;
@@ -35,19 +36,26 @@ impl<'a> Block<'a> {
     #[inline]
     pub fn pad(&mut self) {
         let padded = self.buffer.len().next_multiple_of(4);
-        self.bytes(&[0; 4]);
-        self.buffer.truncate(padded);
+        if padded != self.buffer.len() {
+            self.bytes(&[0; 4]);
+            self.buffer.truncate(padded);
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn option(&mut self, code: u16, value: &[u8]) {
         self.words([u32::from(code) | (value.len() as u32) << 16]);
         self.bytes(value);
         self.pad();
     }
 
-    /// Leaves out an empty text, and cuts a very long one.
     #[inline]
+    pub fn word_option(&mut self, code: u16, value: u32) {
+        self.words([u32::from(code) | 4 << 16, value]);
+    }
+
+    /// Leaves out an empty text, and cuts a very long one.
+    #[inline(always)]
     pub fn text(&mut self, code: u16, text: &str) {
         if !text.is_empty() {
             self.option(code, &text.as_bytes()[..text.floor_char_boundary(LONGEST_TEXT)]);
@@ -56,14 +64,21 @@ impl<'a> Block<'a> {
 
     /// MessagePack with named fields, so that later releases can add some.
     pub fn encode(&mut self, value: &impl Serialize) -> io::Result<()> {
-        rmp_serde::encode::write_named(self.buffer, value).map_err(|error| self.abandon(error))
+        write_named(self.buffer, value).map_err(|error| self.abandon(error))
     }
 
-    pub fn encoded_option(&mut self, prefix: &[u8], value: &impl Serialize) -> io::Result<()> {
+    pub fn encoded_option(&mut self, value: &impl Serialize) -> io::Result<()> {
+        self.own_option(|out| write_named(out, value))
+    }
+
+    #[inline]
+    pub fn own_option(
+        &mut self,
+        fill: impl FnOnce(&mut Vec<u8>) -> Result<(), Error>,
+    ) -> io::Result<()> {
         self.words([option::SVCTRACE.into()]);
         let start = self.buffer.len();
-        self.bytes(prefix);
-        self.encode(value)?;
+        fill(self.buffer).map_err(|error| self.abandon(error))?;
         let length = u16::try_from(self.buffer.len() - start)
             .map_err(|_| self.abandon("an observation is too large for a pcapng option"))?;
         self.buffer[start - 2..start].copy_from_slice(&length.to_le_bytes());
@@ -77,7 +92,7 @@ impl<'a> Block<'a> {
         self.close()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn close(mut self) -> io::Result<()> {
         self.pad();
         let length = self.buffer.len() - self.start + 4;

@@ -9,23 +9,48 @@ use crate::model::rule::Action;
 use crate::model::{Event, Observation};
 use crate::text::{printable, push_address};
 
-pub fn describe(out: &mut String, observation: &Observation, membership: Option<Membership>) {
-    if let Some(membership) = membership {
-        out.push_str("flow ");
-        out.push_str(itoa::Buffer::new().format(membership.flow));
-        out.push_str(if membership.is_reply { " reply: " } else { " request: " });
-    }
-    event(out, &observation.event);
-    let device = observation.device.name.as_str();
-    if !device.is_empty() {
-        out.push_str(" on ");
-        if device.bytes().all(|byte| byte.is_ascii_graphic()) {
-            out.push_str(device);
-        } else {
-            out.push_str(&printable(device));
+/// Its buffer is used again, with the start that a packet's sightings share.
+#[derive(Default)]
+pub struct Comment {
+    text: String,
+    /// The flow and direction that the text starts with, and where those words end.
+    start: (Option<(u64, bool)>, usize),
+}
+
+impl Comment {
+    pub fn of(
+        &mut self,
+        observation: &Observation,
+        membership: Option<Membership>,
+        finding: Option<&str>,
+    ) -> &str {
+        let (out, part) = (&mut self.text, membership.map(|it| (it.flow, it.is_reply)));
+        if self.start.0 != part {
+            out.clear();
+            if let Some((flow, is_reply)) = part {
+                out.push_str("flow ");
+                out.push_str(itoa::Buffer::new().format(flow));
+                out.push_str(if is_reply { " reply: " } else { " request: " });
+            }
+            self.start = (part, out.len());
         }
+        out.truncate(self.start.1);
+        event(out, &observation.event);
+        let device = observation.device.name.as_str();
+        if !device.is_empty() {
+            out.push_str(" on ");
+            if device.bytes().all(|byte| byte.is_ascii_graphic()) {
+                out.push_str(device);
+            } else {
+                out.push_str(&printable(device));
+            }
+        }
+        tracking(out, &observation.tracking);
+        if let Some(finding) = finding {
+            out.extend(["; ", finding]);
+        }
+        out
     }
-    tracking(out, &observation.tracking);
 }
 
 fn event(out: &mut String, event: &Event) {

@@ -6,6 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
+use nix::fcntl::{AT_FDCWD, AtFlags};
+use nix::unistd::{AccessFlags, faccessat};
+
 const OWNER_ONLY: u32 = 0o600;
 
 /// Creates or empties a file that only its owner can read. `-` is standard output.
@@ -29,6 +32,18 @@ pub fn create_private(path: &Path) -> io::Result<File> {
         file.set_len(0)?;
     }
     Ok(file)
+}
+
+/// Finds what would stop [`create_private`], without touching anything.
+pub fn check_creatable(path: &Path) -> io::Result<()> {
+    let (place, needs) = match fs::metadata(path) {
+        _ if is_standard_stream(path) => return Ok(()),
+        Ok(found) if found.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
+        Ok(_) => (path.to_owned(), AccessFlags::W_OK),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        Err(_) => (path.with_file_name("."), AccessFlags::W_OK | AccessFlags::X_OK),
+    };
+    Ok(faccessat(AT_FDCWD, &place, needs, AtFlags::AT_EACCESS)?)
 }
 
 /// Whether writing `output` would destroy `input`, by whatever links or redirections.

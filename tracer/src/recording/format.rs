@@ -51,8 +51,10 @@ pub mod option {
 pub const INBOUND: u32 = 1;
 pub const OUTBOUND: u32 = 2;
 
-/// Set in the byte before an observation's MessagePack when the frame's addresses are real.
+/// Set in the byte before an observation when the frame's addresses are real.
 pub const HAS_ETHERNET: u8 = 1;
+/// Set there when the observation is in its short form, rather than in MessagePack.
+pub const IS_PACKED: u8 = 1 << 1;
 
 /// Starts the comment of a packet that is there only to show a late finding in Wireshark.
 pub const COPY_MARK: &str = "svctrace: copy of an earlier packet; ";

@@ -13,6 +13,8 @@ mod input;
 mod link;
 mod lull;
 mod merge;
+mod output;
+mod packed;
 mod plain;
 mod reader;
 mod recorder;
@@ -20,7 +22,7 @@ mod rotation;
 mod writer;
 
 pub use error::{Problem, ReadError};
-pub use file::{create_private, is_same_file, is_same_output};
+pub use file::{check_creatable, create_private, is_same_file, is_same_output};
 pub use format::{FORMAT_VERSION, LARGEST_BLOCK};
 pub use input::Progress;
 pub use merge::Replay;

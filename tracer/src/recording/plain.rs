@@ -187,14 +187,14 @@ impl Plain {
             out.push_back(self.entry(Record::Tick));
         }
         if let Some(observation) = seen {
-            out.push_back(self.entry(Record::Observation(observation)));
+            out.push_back(self.entry(observation.into()));
         }
     }
 
     fn lose(&mut self, events: u64, within: Duration, out: &mut VecDeque<Entry>) {
         self.dropped = self.dropped.saturating_add(events);
         if events > 0 && self.started.is_some() {
-            out.push_back(self.entry(Record::Loss(Loss { events, within, ..Loss::default() })));
+            out.push_back(self.entry(Record::from(Loss { events, within, ..Loss::default() })));
         }
     }
 

@@ -6,9 +6,9 @@ use std::io::Read;
 use bytes::Bytes;
 
 use super::container::{Container, Frame, Item};
-use super::format::{HAS_ETHERNET, Identity, decode};
+use super::format::{HAS_ETHERNET, IS_PACKED, Identity, decode};
 use super::plain::Plain;
-use super::{Problem, ReadError, link};
+use super::{Problem, ReadError, link, packed};
 use crate::model::stream::Loss;
 use crate::model::{Entry, NodeId, Observation, Record, Timestamp};
 use crate::text::printable;
@@ -140,11 +140,11 @@ impl Stream {
     fn frame(&mut self, frame: &Frame) {
         let (Some(metadata), Some(time)) = (frame.observation, frame.time) else { return };
         let record = match observation(frame, metadata) {
-            Some(observation) => Record::Observation(observation),
+            Some(observation) => observation.into(),
             None => {
                 // A gap must never look like a packet that vanished.
                 self.undecoded += 1;
-                Record::Loss(Loss { events: 1, ..Loss::default() })
+                Record::from(Loss { events: 1, ..Loss::default() })
             }
         };
         self.push(Entry { node: frame.interface.node, time, record });
@@ -202,7 +202,8 @@ impl Stream {
 fn observation(frame: &Frame, metadata: &[u8]) -> Option<Observation> {
     let (flags, encoded) = metadata.split_first()?;
     let header = link::parse(frame.interface.link_type, frame.bytes)?;
-    let mut observation: Observation = decode(encoded)?;
+    let mut observation =
+        if flags & IS_PACKED != 0 { packed::unpack(encoded) } else { decode(encoded) }?;
     observation.netns = frame.interface.netns;
     observation.device = frame.interface.device.clone();
     observation.bytes = Bytes::copy_from_slice(&frame.bytes[header.length..]);

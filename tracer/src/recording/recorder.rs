@@ -6,17 +6,14 @@
 //! after all.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::devices::DeviceChoice;
-use super::lull::Lull;
-use super::rotation::Rotation;
-use super::{Writer, comment, create_private};
+use super::output::Output;
 use crate::model::stream::Loss;
 use crate::model::{Entry, Packet, Record, Timestamp};
 use crate::text::printable;
@@ -94,6 +91,13 @@ struct Flow {
 }
 
 impl Flow {
+    fn catch_up(&mut self, output: &mut Output) -> io::Result<()> {
+        for (entry, membership) in std::mem::take(&mut self.set_aside) {
+            output.write(&entry, membership, self.finding.as_deref())?;
+        }
+        self.loss.take().map_or(Ok(()), |loss| output.write(&loss, None, None))
+    }
+
     fn lose(&mut self, entry: &Entry) {
         let stand_in = self.loss.get_or_insert_with(|| {
             let ports = match &entry.record {
@@ -102,7 +106,7 @@ impl Flow {
             }
             .map(|packet| [packet.tuple.src.port(), packet.tuple.dst.port()])
             .map(|[src, dst]| vec![src.min(dst), src.max(dst)]);
-            Box::new(Entry { record: Record::Loss(Loss { ports, ..Loss::default() }), ..*entry })
+            Box::new(Entry { record: Record::from(Loss { ports, ..Loss::default() }), ..*entry })
         });
         if let Record::Loss(loss) = &mut stand_in.record {
             loss.events += 1;
@@ -112,29 +116,10 @@ impl Flow {
     }
 }
 
-struct Output {
-    writer: Writer<File>,
-    rotation: Option<Rotation>,
-    devices: Option<DeviceChoice>,
-    lull: Option<Lull>,
-    comment: String,
-    last_packet: Timestamp,
-}
-
 impl Recorder {
     /// `-` is standard output.
     pub fn create(path: &Path, options: RecorderOptions) -> io::Result<Self> {
-        let mut writer = Writer::new(create_private(path)?)?;
-        let devices = (!options.devices.is_empty()).then(|| DeviceChoice::new(&options.devices));
-        writer.is_plain = devices.is_some();
-        let output = Output {
-            writer,
-            rotation: options.cap.map(|cap| Rotation::new(path, cap)).transpose()?,
-            devices,
-            lull: (options.keep == Keep::FailedFlows).then(|| Lull::new(options.hold)),
-            comment: String::new(),
-            last_packet: Timestamp(0),
-        };
+        let output = Output::create(path, &options)?;
         Ok(Self {
             options,
             output,
@@ -166,15 +151,16 @@ impl Recorder {
             };
         }
         let is_start = matches!(entry.record, Record::Start(_));
-        self.output.writer.learn_names(&entry);
-        self.output.devices.iter_mut().for_each(|devices| devices.learn_names(&entry));
+        if !is_packet {
+            self.output.learn_names(&entry);
+        }
         self.queue.push_back((entry, membership));
         if is_start {
             self.release(self.options.hold)?;
         }
         if !is_packet && (is_start || self.now - self.flushed >= FLUSH_EVERY) {
             self.flushed = self.now;
-            self.output.writer.flush()?;
+            self.output.flush()?;
         }
         Ok(())
     }
@@ -194,9 +180,7 @@ impl Recorder {
             && self.output.takes(&culprit)
         {
             self.narrow(&mut culprit);
-            culprit.time = self.output.last_packet;
-            let comment = format!("flow {id}; {finding}");
-            self.output.emit(&culprit, |writer| writer.write_copy(&culprit, &comment))?;
+            self.output.write_copy(culprit, &format!("flow {id}; {finding}"))?;
         }
         Ok(())
     }
@@ -208,7 +192,7 @@ impl Recorder {
         flow.wanted |= if self.options.keep == Keep::FailedFlows { failed } else { reported };
         self.set_aside -= flow.set_aside.len();
         if flow.wanted {
-            self.output.catch_up(flow)?;
+            flow.catch_up(&mut self.output)?;
         }
         flow.set_aside = Vec::new();
         if flow.queued == 0 {
@@ -220,23 +204,20 @@ impl Recorder {
     pub fn finish(mut self) -> io::Result<()> {
         self.release(Duration::ZERO)?;
         self.ends.iter().try_for_each(|end| self.output.write(end, None, None))?;
-        let file = self.output.writer.finish()?;
-        // Some file systems report a full disk no sooner.
-        if file.metadata()?.is_file() {
-            file.sync_data()?;
-        }
-        let complaint = self.output.devices.and_then(|devices| devices.complaint());
-        complaint.map_or(Ok(()), |complaint| Err(io::Error::other(complaint)))
+        self.output.finish()
     }
 
     fn narrow(&self, entry: &mut Entry) {
         match (&mut entry.record, self.options.snaplen) {
             (Record::Observation(seen), Some(snaplen)) if seen.bytes.len() > snaplen => {
                 let packet = Packet::parse(&seen.bytes, seen.length);
-                seen.bytes.truncate(packet.map_or(usize::MAX, |it| it.kept_length(snaplen)));
+                let kept = packet.map_or(usize::MAX, |it| it.kept_length(snaplen));
+                if kept < seen.bytes.len() {
+                    Arc::make_mut(seen).bytes.truncate(kept);
+                }
             }
             // What happened elsewhere on the node is gone, so its absence must prove nothing.
-            (Record::Start(start), _) if self.output.devices.is_some() => {
+            (Record::Start(start), _) if !self.options.devices.is_empty() => {
                 start.coverage = Default::default();
             }
             _ => {}
@@ -258,8 +239,10 @@ impl Recorder {
             flow.queued -= 1;
             flow.released = Some(entry.time);
             if flow.wanted {
-                self.set_aside -= flow.set_aside.len();
-                self.output.catch_up(flow)?;
+                if !flow.set_aside.is_empty() || flow.loss.is_some() {
+                    self.set_aside -= flow.set_aside.len();
+                    flow.catch_up(&mut self.output)?;
+                }
                 self.output.write(entry, *membership, flow.finding.as_deref())?;
             }
             let front = self.queue.pop_front();
@@ -294,58 +277,5 @@ impl Recorder {
             _ => {}
         }
         self.output.write(&entry, None, None)
-    }
-}
-
-impl Output {
-    fn takes(&mut self, entry: &Entry) -> bool {
-        match (&entry.record, &mut self.devices) {
-            (Record::Observation(seen), Some(devices)) => devices.takes(entry.node, seen),
-            (Record::Observation(_), None) => true,
-            (Record::Fact(_), Some(_)) => false,
-            _ => self.lull.as_mut().is_none_or(|lull| lull.lets_through(entry)),
-        }
-    }
-
-    fn catch_up(&mut self, flow: &mut Flow) -> io::Result<()> {
-        for (entry, membership) in std::mem::take(&mut flow.set_aside) {
-            self.write(&entry, membership, flow.finding.as_deref())?;
-        }
-        flow.loss.take().map_or(Ok(()), |loss| self.write(&loss, None, None))
-    }
-
-    fn write(
-        &mut self,
-        entry: &Entry,
-        membership: Option<Membership>,
-        finding: Option<&str>,
-    ) -> io::Result<()> {
-        if !self.takes(entry) {
-            return Ok(());
-        }
-        let mut text = std::mem::take(&mut self.comment);
-        text.clear();
-        if let Record::Observation(observation) = &entry.record {
-            comment::describe(&mut text, observation, membership);
-            text.extend(finding.into_iter().flat_map(|finding| ["; ", finding]));
-            for fact in self.lull.as_mut().map(|lull| lull.end(entry.time)).unwrap_or_default() {
-                self.emit(&fact, |writer| writer.write(&fact, ""))?;
-            }
-            self.last_packet = self.last_packet.max(entry.time);
-        }
-        let result = self.emit(entry, |writer| writer.write(entry, &text));
-        self.comment = text;
-        result
-    }
-
-    fn emit(
-        &mut self,
-        entry: &Entry,
-        write: impl Fn(&mut Writer<File>) -> io::Result<()>,
-    ) -> io::Result<()> {
-        match &mut self.rotation {
-            Some(rotation) => rotation.write(&mut self.writer, entry, write),
-            None => write(&mut self.writer),
-        }
     }
 }

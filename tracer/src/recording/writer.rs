@@ -9,13 +9,14 @@ use std::io::{self, Write};
 
 use compact_str::CompactString;
 use foldhash::HashMap;
+use rmp_serde::encode::{Error as EncodeError, write_named};
 
 use super::block::Block;
 use super::format::{
-    BYTE_ORDER_MAGIC, COPY_MARK, HAS_ETHERNET, INBOUND, Identity, MOST_INTERFACES, OUTBOUND, Place,
-    block, option,
+    BYTE_ORDER_MAGIC, COPY_MARK, HAS_ETHERNET, INBOUND, IS_PACKED, Identity, MOST_INTERFACES,
+    OUTBOUND, Place, block, option,
 };
-use super::{FORMAT_VERSION, link};
+use super::{FORMAT_VERSION, link, packed};
 use crate::model::{Answer, Entry, Event, NodeId, Observation, Query, Record};
 use crate::text::printable;
 
@@ -133,7 +134,7 @@ impl<W: Write> Writer<W> {
         // Version 1.0, and no stated length.
         block.words([BYTE_ORDER_MAGIC, 1, u32::MAX, u32::MAX]);
         block.text(option::SECTION_APPLICATION, concat!("svctrace ", env!("CARGO_PKG_VERSION")));
-        block.encoded_option(&[], &self.identity)?;
+        block.encoded_option(&self.identity)?;
         block.close_with_options()?;
         // editcap, mergecap and libpcap want to learn the link type before any other block.
         let mut block = Block::open(&mut self.buffer, block::INTERFACE);
@@ -171,31 +172,32 @@ impl<W: Write> Writer<W> {
             header.saturating_add(observation.length),
         ]);
         let ethernet = observation.ethernet.unwrap_or_default();
-        block.bytes(&ethernet.dst.0);
-        block.bytes(&ethernet.src.0);
-        if let Some(tag) = observation.vlan {
-            block.bytes(&link::VLAN.to_be_bytes());
-            block.bytes(&tag.to_be_bytes());
-        }
+        let mut frame = [0; 14];
+        frame[..6].copy_from_slice(&ethernet.dst.0);
+        frame[6..12].copy_from_slice(&ethernet.src.0);
         let is_ipv6 = bytes.first().is_some_and(|byte| byte >> 4 == 6);
-        block.bytes(&if is_ipv6 { link::IPV6 } else { link::IPV4 }.to_be_bytes());
+        frame[12..].copy_from_slice(&if is_ipv6 { link::IPV6 } else { link::IPV4 }.to_be_bytes());
+        match observation.vlan {
+            Some(tag) => block.bytes(
+                &[&frame[..12], &link::VLAN.to_be_bytes(), &tag.to_be_bytes(), &frame[12..]]
+                    .concat(),
+            ),
+            None => block.bytes(&frame),
+        }
         block.bytes(bytes);
         block.pad();
         match observation.event {
-            Event::Receive => block.option(option::PACKET_FLAGS, &INBOUND.to_le_bytes()),
-            Event::Transmit => block.option(option::PACKET_FLAGS, &OUTBOUND.to_le_bytes()),
+            Event::Receive => block.word_option(option::PACKET_FLAGS, INBOUND),
+            Event::Transmit => block.word_option(option::PACKET_FLAGS, OUTBOUND),
             _ => {}
         }
         block.text(option::COMMENT, comment);
         if !is_copy {
             let flags = if observation.ethernet.is_some() { HAS_ETHERNET } else { 0 };
-            let Observation { event, expects_answer, .. } = observation;
-            let plain = self.is_plain.then(|| Observation {
-                event: event.clone(),
-                expects_answer: *expects_answer,
-                ..Observation::default()
-            });
-            block.encoded_option(&[flags], plain.as_ref().unwrap_or(observation))?;
+            match self.is_plain {
+                true => block.own_option(|out| encode(out, flags, &as_captured(observation)))?,
+                false => block.own_option(|out| encode(out, flags, observation))?,
+            }
         }
         block.close_with_options()
     }
@@ -228,7 +230,7 @@ impl<W: Write> Writer<W> {
         block.text(option::INTERFACE_DESCRIPTION, &printable(&description));
         block.option(option::INTERFACE_RESOLUTION, &[9]);
         let netns = if self.is_plain { 0 } else { place.netns };
-        block.encoded_option(&[], &Place { netns, ..place.clone() })?;
+        block.encoded_option(&Place { netns, ..place.clone() })?;
         block.close_with_options()?;
         let id = self.interface_count;
         self.interface_count += 1;
@@ -236,4 +238,19 @@ impl<W: Write> Writer<W> {
             .insert((place.node, place.netns, place.device.index), (place.device.name, id));
         Ok(id)
     }
+}
+
+#[inline]
+fn encode(out: &mut Vec<u8>, flags: u8, observation: &Observation) -> Result<(), EncodeError> {
+    if packed::pack(out, flags | IS_PACKED, observation).is_none() {
+        out.push(flags);
+        write_named(out, observation)?;
+    }
+    Ok(())
+}
+
+/// What a plain capture would have shown.
+#[cold]
+fn as_captured(Observation { event, expects_answer, .. }: &Observation) -> Observation {
+    Observation { event: event.clone(), expects_answer: *expects_answer, ..Observation::default() }
 }

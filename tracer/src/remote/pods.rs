@@ -12,8 +12,7 @@ use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::manifest::{self, LABEL, PodOptions};
-use crate::kube::Access;
-use crate::kube::access::explain;
+use crate::kube::{Access, explain};
 use crate::text::printable;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);

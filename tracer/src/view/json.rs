@@ -12,7 +12,7 @@ use crate::model::stream::Coverage;
 use crate::text::{has_active, is_active};
 
 /// Fields are added without a new version.
-pub const JSON_VERSION: u32 = 1;
+const JSON_VERSION: u32 = 1;
 
 pub struct Json {
     pub hide_healthy: bool,

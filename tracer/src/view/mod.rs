@@ -12,7 +12,7 @@ pub mod terminal;
 
 use std::io::{self, Write};
 
-pub use json::{JSON_VERSION, Json};
+pub use json::Json;
 pub use status::StatusLine;
 pub use summary::Summary;
 pub use terminal::Terminal;

@@ -100,7 +100,7 @@ fn lost_events_make_only_the_flows_that_they_touch_unknown() {
     );
     let loss = Loss { events: 1, ports: Some(vec![53, 40_002]), ..Loss::default() };
     let at = entries.iter().position(|entry| entry.time.0 > EPOCH + 2010 * MILLI).unwrap();
-    entries.insert(at, entry(EPOCH + 2010 * MILLI, Record::Loss(loss)));
+    entries.insert(at, entry(EPOCH + 2010 * MILLI, Record::from(loss)));
     let mut reports = reports(&entries);
     reports.sort_by_key(|report| report.client);
     let verdicts: Vec<_> =
@@ -161,8 +161,8 @@ proptest! {
     fn a_gap_that_is_reported_never_becomes_a_finding(gaps in prop::collection::vec(any::<bool>(), 7)) {
         for entries in recorded() {
             let lose = |(entry, &is_lost): (Entry, _)| match entry.record {
-                Record::Observation(_) if is_lost => Entry { record: Record::Loss(Loss::default()), ..entry },
-                Record::Tick => Entry { record: Record::Loss(Loss::default()), ..entry },
+                Record::Observation(_) if is_lost => Entry { record: Record::from(Loss::default()), ..entry },
+                Record::Tick => Entry { record: Record::from(Loss::default()), ..entry },
                 _ => entry,
             };
             let damaged: Vec<_> = entries.into_iter().zip(gaps.iter().cycle()).map(lose).collect();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::process::Command;
 
 use super::{in_package, svctrace};
 
@@ -44,5 +45,39 @@ fn help_has_examples() {
         let (status, text) = svctrace(80, &args);
         assert!(status == 0 && text.contains("Examples:"), "{text}");
         insta::assert_snapshot!(args.join(""), text);
+    }
+}
+
+#[test]
+fn a_terminal_gets_colour_unless_that_is_turned_off() {
+    let recording = fixtures().remove("bridged-reply").unwrap().remove(0);
+    let shown = |no_colour: &str| {
+        let mut script = Command::new("script");
+        script.args(["--quiet", "--command", r#""$SVCTRACE" read "$RECORDING""#, "/dev/null"]);
+        script.env("SVCTRACE", env!("CARGO_BIN_EXE_svctrace")).env("RECORDING", &recording);
+        script.env("TERM", "xterm").env("NO_COLOR", no_colour).env_remove("CLICOLOR");
+        String::from_utf8(script.output().unwrap().stdout).unwrap()
+    };
+    let (coloured, plain) = (shown(""), shown("1"));
+    assert!(coloured.contains("mFAILED\x1b[0m"), "{coloured:?}");
+    assert!(plain.contains("FAILED") && !plain.contains("\x1b[0m"), "{plain:?}");
+}
+
+#[test]
+fn the_man_page_and_the_completions_cover_the_commands() {
+    let (_, page) = svctrace(80, &["manual"]);
+    let sections: Vec<_> = page.lines().filter_map(|line| line.strip_prefix(".SH ")).collect();
+    let commands =
+        ["TRACE", "READ", "PROBE", "CLUSTER", "DOCTOR", "EXPLAIN", "COMPLETIONS", "MANUAL"];
+    let due = commands.map(|command| format!("\"SVCTRACE {command}\""));
+    assert_eq!(sections[..4], ["NAME", "SYNOPSIS", "OPTIONS", "TROUBLESHOOTING"]);
+    assert_eq!(sections[4..], due);
+    assert!(page.contains(r"\-\-max\-size") && page.contains(r"svctrace trace \-\-port 53"));
+    for shell in ["bash", "zsh", "fish"] {
+        let (status, script) = svctrace(80, &["completions", shell]);
+        assert!(
+            status == 0 && script.contains("cluster") && script.contains("max-size"),
+            "{shell}"
+        );
     }
 }

@@ -100,7 +100,7 @@ pub fn start(node: &str) -> Record {
 
 pub fn seen(event: Event, packet: Vec<u8>) -> Record {
     let length = packet.len() as u32;
-    Record::Observation(Observation { event, length, bytes: packet.into(), ..Default::default() })
+    Observation { event, length, bytes: packet.into(), ..Default::default() }.into()
 }
 
 pub fn record(entries: &[Entry]) -> Vec<u8> {
@@ -118,7 +118,7 @@ pub fn read(file: &[u8]) -> Result<(Vec<Entry>, Vec<String>), ReadError> {
 
 pub fn observations(entries: &[Entry]) -> Vec<(u64, &Observation)> {
     let observed = entries.iter().filter_map(|entry| match &entry.record {
-        Record::Observation(observation) => Some((entry.time.0, observation)),
+        Record::Observation(observation) => Some((entry.time.0, &**observation)),
         _ => None,
     });
     observed.collect()

@@ -31,6 +31,7 @@ fn spoil(value: &mut Value) {
 
 fn spoiled(mut entry: Entry) -> Entry {
     if let Record::Observation(seen) = &mut entry.record {
+        let seen = std::sync::Arc::make_mut(seen);
         if !seen.device.name.is_empty() {
             seen.device.name.push_str(HOSTILE);
         }

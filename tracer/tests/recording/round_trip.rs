@@ -8,7 +8,10 @@ use pcap_file::pcapng::{Block, PcapNgReader};
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
-use svctrace::model::observation::{Conntrack, ConntrackState, Drop, Ethernet, Mac, Tracking};
+use proptest::sample::select;
+use svctrace::model::observation::ChecksumState::*;
+use svctrace::model::observation::ConntrackState::*;
+use svctrace::model::observation::{Conntrack, Delivery, Drop, Ethernet, Mac, Tracking};
 use svctrace::model::stream::Loss;
 use svctrace::model::{
     Answer, Device, Entry, Event, Fact, NodeId, Observation, Query, Record, Timestamp, Tuple,
@@ -23,18 +26,21 @@ fn any_event() -> impl Strategy<Value = Event> {
         let (reason, function) = (reason.map(Into::into), function.into());
         Event::Drop(Box::new(Drop { reason, function, ..Drop::default() }))
     });
-    prop_oneof![Just(Event::Receive), Just(Event::Transmit), Just(Event::Track), dropped]
+    let delivered = any::<(bool, u32, u32)>().prop_map(|(connected, queued, limit)| {
+        Event::Deliver(Box::new(Delivery { connected, queued, limit }))
+    });
+    prop_oneof![Just(Event::Receive), Just(Event::Transmit), Just(Event::Track), dropped, delivered]
 }
 
 fn any_tracking() -> impl Strategy<Value = Tracking> {
     let address = || any::<(std::net::IpAddr, u16)>().prop_map(Into::into);
-    let tracked = (address(), address(), any::<u32>()).prop_map(|(src, dst, status)| {
-        let original = Tuple { src, dst };
-        let (state, reply) = (ConntrackState::New, original.reversed());
-        let entry = Conntrack { state, is_reply: false, original, reply, status, expires: 30 };
-        Tracking::Entry(Box::new(entry))
+    let tuple = || (address(), address()).prop_map(|(src, dst)| Tuple { src, dst });
+    let state = select(&[New, Established, Related]);
+    let parts = (state, tuple(), tuple(), any::<(bool, u32, u32)>());
+    let tracked = parts.prop_map(|(state, original, reply, (is_reply, status, expires))| {
+        Tracking::Entry(Box::new(Conntrack { state, is_reply, original, reply, status, expires }))
     });
-    prop_oneof![Just(Tracking::Unknown), Just(Tracking::Untracked), tracked]
+    prop_oneof![Just(Tracking::Unknown), Just(Tracking::None), Just(Tracking::Untracked), tracked]
 }
 
 prop_compose! {
@@ -45,7 +51,9 @@ prop_compose! {
         bytes in vec(any::<u8>(), 0..80),
         uncaptured in 0..2000u32,
         macs in option::of(prop_oneof![Just([[0; 6]; 2]), any::<[[u8; 6]; 2]>()]),
-        (vlan, buffer, redirected) in any::<(Option<u16>, u32, bool)>(),
+        (vlan, buffer, mark, segment_size) in any::<(Option<u16>, u32, u32, u16)>(),
+        [redirected, bridge_netfilter, expects_answer] in any::<[bool; 3]>(),
+        checksum in select(&[Unknown, Unchecked, Verified, Summed, Unfinished]),
     ) -> Observation {
         Observation {
             netns,
@@ -57,8 +65,12 @@ prop_compose! {
             ethernet: macs.map(|[dst, src]| Ethernet { dst: Mac(dst), src: Mac(src) }),
             vlan,
             buffer,
+            mark,
+            checksum,
+            bridge_netfilter,
             redirected,
-            ..Observation::default()
+            segment_size,
+            expects_answer,
         }
     }
 }
@@ -70,9 +82,9 @@ fn any_record() -> impl Strategy<Value = Record> {
     });
     let loss = any::<(u64, u32, Option<Vec<u16>>)>().prop_map(|(events, nanos, ports)| {
         let (within, shed) = (Duration::from_nanos(nanos.into()), nanos % 2 == 0);
-        Record::Loss(Loss { events, within, ports, shed, missed_probes: nanos.into() })
+        Record::from(Loss { events, within, ports, shed, missed_probes: nanos.into() })
     });
-    let observation = any_observation().prop_map(Record::Observation);
+    let observation = any_observation().prop_map(Record::from);
     prop_oneof![4 => observation, 1 => Just(Record::Tick), 1 => fact, 1 => loss]
 }
 
@@ -129,7 +141,7 @@ fn a_copy_of_a_packet_is_not_read() {
 fn more_devices_than_one_section_holds_are_read_back() {
     let on_device = |index| {
         let device = Device { index, name: "veth".into() };
-        entry(EPOCH, Record::Observation(Observation { device, ..Observation::default() }))
+        entry(EPOCH, Observation { device, ..Observation::default() }.into())
     };
     let mut stream = vec![entry(EPOCH, start("a"))];
     stream.extend((0..70_000).chain(0..5).map(on_device));

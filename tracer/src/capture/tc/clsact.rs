@@ -10,17 +10,18 @@ use aya::maps::{MapError, MapInfo};
 use aya::programs::ProgramFd;
 
 use crate::node::netlink::{Attributes, DUMP, Netlink, put, put_nested, put_string};
+use crate::node::rtnetlink::{open, u32_at};
+use crate::node::tc::{
+    CLSACT, CLSACT_EGRESS, CLSACT_INGRESS, HEADER, TCA_BPF_NAME, clsact_devices, header,
+};
 
-const HEADER: usize = 20;
-const CLSACT: u32 = 0xffff_fff1;
 const CLSACT_HANDLE: u32 = 0xffff_0000;
-const DIRECTIONS: [u32; 2] = [0xffff_fff2, 0xffff_fff3];
+const DIRECTIONS: [u32; 2] = [CLSACT_INGRESS, CLSACT_EGRESS];
 /// Priority 1, all protocols.
 const FIRST_FOR_ALL: u32 = 1 << 16 | (libc::ETH_P_ALL as u16).to_be() as u32;
 const HANDLE_PREFIX: u32 = 0x5c00_0000;
 const CREATE: u16 = (libc::NLM_F_CREATE | libc::NLM_F_EXCL) as u16;
 const TCA_BPF_FD: u16 = 6;
-const TCA_BPF_NAME: u16 = 7;
 const TCA_BPF_FLAGS: u16 = 8;
 const DIRECT_ACTION: u32 = 1;
 
@@ -112,31 +113,10 @@ pub fn remove_abandoned() -> io::Result<()> {
     Ok(())
 }
 
-fn open() -> io::Result<Netlink> {
-    Netlink::open(netlink_sys::protocols::NETLINK_ROUTE)
-}
-
-fn header(device: u32, handle: u32, parent: u32, info: u32) -> Vec<u8> {
-    [0, device, handle, parent, info].map(u32::to_ne_bytes).concat()
-}
-
-fn field(payload: &[u8], index: usize) -> Option<u32> {
-    Some(u32::from_ne_bytes(*payload.get(4 * index..)?.first_chunk()?))
-}
-
 fn qdisc(device: u32) -> Vec<u8> {
     let mut request = header(device, CLSACT_HANDLE, CLSACT, 0);
     put_string(&mut request, libc::TCA_KIND, "clsact");
     request
-}
-
-fn clsact_devices(netlink: &mut Netlink) -> io::Result<Vec<u32>> {
-    let qdiscs = netlink.request(libc::RTM_GETQDISC, DUMP, &header(0, 0, 0, 0))?;
-    let is_clsact = |payload: &&Vec<u8>| {
-        Attributes::after(HEADER, payload).string(libc::TCA_KIND).as_deref() == Some("clsact")
-    };
-    let payloads = qdiscs.iter().map(|message| &message.payload);
-    Ok(payloads.filter(is_clsact).filter_map(|payload| field(payload, 1)).collect())
 }
 
 /// Every filter on the device; `None` for other people's.
@@ -145,7 +125,7 @@ fn list(netlink: &mut Netlink, device: u32) -> io::Result<Vec<Option<Filters>>> 
     for direction in DIRECTIONS {
         let dump = netlink.request(libc::RTM_GETTFILTER, DUMP, &header(device, 0, direction, 0))?;
         // A handle of 0 is only the heading of a priority.
-        for filter in dump.iter().filter(|filter| field(&filter.payload, 2) != Some(0)) {
+        for filter in dump.iter().filter(|filter| u32_at(&filter.payload, 8) != 0) {
             let options = Attributes::after(HEADER, &filter.payload).nested(libc::TCA_OPTIONS);
             let name = options.string(TCA_BPF_NAME);
             found.push(name.and_then(|name| Filters::from_name(device, &name)));

@@ -6,6 +6,7 @@
 
 mod clsact;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
@@ -32,13 +33,19 @@ pub type Markers = HashMap<(u32, u32, bool), Vec<u32>>;
 /// Everything is detached when this is dropped.
 pub struct Attachments {
     namespaces: Arc<Namespaces>,
-    links: Vec<SchedClassifierLink>,
-    filters: Vec<(u32, clsact::Filters)>,
+    plan: Plan,
+    /// By namespace and index, each device that has been tried.
+    tried: BTreeMap<(u32, u32), Hold>,
     /// The namespaces in which killed runs may have left filters.
     swept: Vec<u32>,
-    /// Namespace and index of each device that has both programs.
-    pub devices: Vec<(u32, u32)>,
     pub markers: Markers,
+}
+
+/// What keeps the programs on one device.
+enum Hold {
+    Tcx { _links: Vec<SchedClassifierLink> },
+    Clsact(clsact::Filters),
+    Refused,
 }
 
 pub struct Plan {
@@ -54,71 +61,96 @@ impl Attachments {
     pub fn new(
         ebpf: &mut Ebpf,
         namespaces: Arc<Namespaces>,
-        plan: &Plan,
+        plan: Plan,
         coverage: &mut Coverage,
     ) -> Self {
-        let mut attached = Self {
-            namespaces: namespaces.clone(),
-            links: Vec::new(),
-            filters: Vec::new(),
-            swept: Vec::new(),
-            devices: Vec::new(),
-            markers: Markers::default(),
-        };
+        let (tried, swept, markers) = Default::default();
+        let mut attached = Self { namespaces, plan, tried, swept, markers };
         if let Err(error) = HOOKS.iter().try_for_each(|(name, _)| loaded(ebpf, name).map(drop)) {
             miss(coverage, "tc", explain(&error));
             return attached;
         }
-        for &netns in &plan.namespaces {
-            let attach = || attached.attach_in(ebpf, netns, plan, coverage);
-            if let Err(error) = namespaces.enter(netns, attach).and_then(|result| result) {
-                log::debug!("no tc programs in namespace {netns}: {error}");
-            }
-        }
-        if !attached.devices.is_empty() {
+        attached.attach_everywhere(ebpf, coverage);
+        if attached.devices().next().is_some() {
             coverage.attached.push("tc".into());
         }
         attached
+    }
+
+    /// Namespace and index of each device that has both programs.
+    pub fn devices(&self) -> impl Iterator<Item = (u32, u32)> {
+        self.tried.iter().filter(|(_, hold)| !matches!(hold, Hold::Refused)).map(|(&at, _)| at)
+    }
+
+    /// Takes in the devices made since the last call, where no tracepoint covers them.
+    pub fn follow_devices(&mut self, ebpf: &mut Ebpf, coverage: &mut Coverage) {
+        if self.plan.is_only_probe {
+            self.attach_everywhere(ebpf, coverage);
+        }
+    }
+
+    fn attach_everywhere(&mut self, ebpf: &mut Ebpf, coverage: &mut Coverage) {
+        let namespaces = self.namespaces.clone();
+        for netns in self.plan.namespaces.clone() {
+            let attach = || self.attach_in(ebpf, netns, coverage);
+            if let Err(error) = namespaces.enter(netns, attach).flatten() {
+                log::debug!("no tc programs in namespace {netns}: {error}");
+            }
+        }
     }
 
     fn attach_in(
         &mut self,
         ebpf: &mut Ebpf,
         netns: u32,
-        plan: &Plan,
         coverage: &mut Coverage,
     ) -> io::Result<()> {
+        let Plan { has_tcx, is_only_probe, .. } = self.plan;
         let links = links::list()?;
-        let chosen = choose(&links, plan.is_only_probe);
-        if !plan.has_tcx && !chosen.is_empty() {
+        // A device's filters go with it.
+        let is_present = |index| links.iter().any(|link| link.index == index);
+        self.tried.retain(|&(place, index), _| place != netns || is_present(index));
+        let mut chosen = choose(&links, is_only_probe);
+        chosen.retain(|link| !self.tried.contains_key(&(netns, link.index)));
+        if !has_tcx && !chosen.is_empty() && !self.swept.contains(&netns) {
             self.swept.push(netns);
             clsact::remove_abandoned()?;
         }
         for link in chosen {
-            if self.devices.len() >= MOST_DEVICES && !plan.is_only_probe {
+            if !is_only_probe && self.devices().count() >= MOST_DEVICES {
                 break;
             }
-            let result = if plan.has_tcx {
+            let hold = if has_tcx {
                 self.attach_tcx(ebpf, netns, link).map_err(|error| explain(&error))
             } else {
-                self.attach_clsact(ebpf, netns, link, plan.owner).map_err(|error| error.to_string())
+                attach_clsact(ebpf, link, self.plan.owner).map_err(|error| error.to_string())
             };
-            match result {
-                Ok(()) => self.devices.push((netns, link.index)),
-                Err(why) if plan.is_only_probe => {
-                    miss(coverage, &format!("tc on {}", link.name), why)
+            let hold = hold.unwrap_or_else(|why| {
+                match is_only_probe {
+                    true => miss(coverage, &format!("tc on {}", link.name), why),
+                    false => log::debug!("{} is left to the tracepoints: {why}", link.name),
                 }
-                Err(why) => log::debug!("{} is left to the tracepoints: {why}", link.name),
-            }
+                Hold::Refused
+            });
+            self.tried.insert((netns, link.index), hold);
         }
         Ok(())
     }
 
-    fn attach_tcx(&mut self, ebpf: &mut Ebpf, netns: u32, link: &Link) -> Result<(), ProgramError> {
-        let mut both = Vec::new();
+    fn attach_tcx(
+        &mut self,
+        ebpf: &mut Ebpf,
+        netns: u32,
+        link: &Link,
+    ) -> Result<Hold, ProgramError> {
+        let mut links = Vec::new();
         for (name, hook) in HOOKS {
-            both.push(link_tcx(ebpf, name, link, hook, LinkOrder::first())?);
-            match self.place_markers(ebpf, link, hook) {
+            links.push(link_tcx(ebpf, name, link, hook, LinkOrder::first())?);
+            // Only a probe that sees drops reads the markers.
+            if self.plan.is_only_probe {
+                continue;
+            }
+            match place_markers(ebpf, link, hook, &mut links) {
                 Ok(followed) => {
                     self.markers
                         .insert((netns, link.index, hook == TcAttachType::Egress), followed);
@@ -126,44 +158,36 @@ impl Attachments {
                 Err(error) => log::debug!("no markers on {}: {}", link.name, explain(&error)),
             }
         }
-        self.links.append(&mut both);
-        Ok(())
+        Ok(Hold::Tcx { _links: links })
     }
+}
 
-    fn place_markers(
-        &mut self,
-        ebpf: &mut Ebpf,
-        link: &Link,
-        hook: TcAttachType,
-    ) -> Result<Vec<u32>, ProgramError> {
-        let (_, programs) = SchedClassifier::query_tcx(&link.name, hook)?;
-        let others = programs.iter().filter(|program| !program.name().starts_with(b"svctrace"));
-        let followed: Vec<u32> = others.map(|program| program.id()).take(MARKED_PROGRAMS).collect();
-        for (number, &id) in (1..).zip(&followed) {
-            let order = LinkOrder::after_program_id(super::sys::program_id(id));
-            self.links.push(link_tcx(ebpf, &format!("svctrace_mark{number}"), link, hook, order)?);
-        }
-        Ok(followed)
+fn place_markers(
+    ebpf: &mut Ebpf,
+    link: &Link,
+    hook: TcAttachType,
+    links: &mut Vec<SchedClassifierLink>,
+) -> Result<Vec<u32>, ProgramError> {
+    let (_, programs) = SchedClassifier::query_tcx(&link.name, hook)?;
+    let others = programs.iter().filter(|program| !program.name().starts_with(b"svctrace"));
+    let followed: Vec<u32> = others.map(|program| program.id()).take(MARKED_PROGRAMS).collect();
+    for (number, &id) in (1..).zip(&followed) {
+        let order = LinkOrder::after_program_id(super::sys::program_id(id));
+        links.push(link_tcx(ebpf, &format!("svctrace_mark{number}"), link, hook, order)?);
     }
+    Ok(followed)
+}
 
-    fn attach_clsact(
-        &mut self,
-        ebpf: &mut Ebpf,
-        netns: u32,
-        link: &Link,
-        owner: u32,
-    ) -> io::Result<()> {
-        let mut descriptor =
-            |name| loaded(ebpf, name)?.fd()?.try_clone().map_err(ProgramError::from);
-        let [ingress, egress] = HOOKS.map(|(name, _)| descriptor(name).map_err(io::Error::other));
-        self.filters.push((netns, clsact::Filters::add(link.index, owner, [&ingress?, &egress?])?));
-        Ok(())
-    }
+fn attach_clsact(ebpf: &mut Ebpf, link: &Link, owner: u32) -> io::Result<Hold> {
+    let mut descriptor = |name| loaded(ebpf, name)?.fd()?.try_clone().map_err(ProgramError::from);
+    let [ingress, egress] = HOOKS.map(|(name, _)| descriptor(name).map_err(io::Error::other));
+    clsact::Filters::add(link.index, owner, [&ingress?, &egress?]).map(Hold::Clsact)
 }
 
 impl Drop for Attachments {
     fn drop(&mut self) {
-        for (netns, filters) in self.filters.drain(..) {
+        for ((netns, _), hold) in std::mem::take(&mut self.tried) {
+            let Hold::Clsact(filters) = hold else { continue };
             // A device's index means another device in any other namespace.
             if let Err(error) = self.namespaces.enter(netns, || filters.remove()).flatten() {
                 log::debug!("tc filters in namespace {netns} were not removed: {error}");

@@ -1,24 +1,24 @@
 //! The stream of several nodes, with the API's answers put in.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 
+use super::targets;
 use crate::cli::live::LAST_FINDINGS;
 use crate::cli::say;
 use crate::cli::session::Session;
-use crate::cli::signals;
+use crate::cli::signals::Stop;
 use crate::flow::judge::SETTLE;
 use crate::kube::Cluster;
-use crate::kube::remote::{Fleet, News, Orders};
 use crate::model::select::Selection;
 use crate::model::{Entry, Fact, NodeId, Record, Start, Timestamp};
 use crate::recording::{LiveItem, LiveMerge};
+use crate::remote::{Fleet, News, Orders};
 
+const RECHECK: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(50);
 /// How far a node may fall behind before the rest go on without it.
 const MOST_LAG: Duration = Duration::from_secs(20);
@@ -41,13 +41,16 @@ pub struct Merged {
     origin: (Timestamp, Instant),
     latest: Timestamp,
     is_announced: bool,
-    is_stopped: Arc<AtomicBool>,
+    stop: Stop,
+    /// What the tracers were told to select, and when that was last found to be enough.
+    arguments: Option<(Vec<String>, Instant)>,
 }
 
 impl Merged {
     /// From here on, a signal ends the trace in good order and removes the pods.
     pub fn launch(orders: Orders, cluster: Cluster, selection: Selection) -> Result<Self> {
-        let (is_stopped, names) = (signals::stop_on_signals()?, orders.nodes.clone());
+        let stop = Stop::listen(|| (), "the tracer pods will end by themselves")?;
+        let (names, arguments) = (orders.nodes.clone(), orders.arguments.clone());
         let ((streams, mut merge), (sender, items)) =
             (LiveMerge::new(MOST_LAG), sync_channel(1024));
         std::thread::spawn(move || merge.try_for_each(|item| sender.send(item).ok()));
@@ -64,14 +67,15 @@ impl Merged {
             origin: (Timestamp::default(), Instant::now()),
             latest: Timestamp::default(),
             is_announced: false,
-            is_stopped,
+            stop,
+            arguments: Some((arguments, Instant::now())),
         })
     }
 
     pub fn await_first_node(&mut self) -> Result<Start> {
         let mut warn = |warning: &str| say(format_args!("warning: {warning}"));
         loop {
-            if self.is_stopped.load(Ordering::Relaxed) {
+            if self.stop.is_asked() {
                 self.fleet.stop();
             }
             let item = self.items.recv_timeout(POLL);
@@ -114,10 +118,7 @@ impl Merged {
         session: &mut Session,
         mut is_done: impl FnMut(&Self, &Session) -> bool,
     ) -> Result<bool> {
-        while !self.is_stopped.load(Ordering::Relaxed)
-            && !session.is_unread()
-            && self.turn(session)?
-        {
+        while !self.stop.is_asked() && !session.is_unread() && self.turn(session)? {
             if is_done(self, session) {
                 return Ok(true);
             }
@@ -157,6 +158,7 @@ impl Merged {
             }
         };
         self.read_news(&mut |warning| session.warn(warning));
+        self.warn_of_newcomers(session);
         session.flush().map(|()| goes_on)
     }
 
@@ -186,7 +188,8 @@ impl Merged {
     fn adopt(&mut self, mut entry: Entry) -> Entry {
         if let Record::Start(start) = &mut entry.record {
             start.node = self.name(entry.node).into();
-            (start.selection, start.api_wait) = (self.selection.clone(), Some(Duration::ZERO));
+            start.reselect(self.selection.clone());
+            start.api_wait = Some(Duration::ZERO);
             self.started.insert(entry.node);
             self.partly_covered.extend((!start.coverage.missing.is_empty()).then_some(entry.node));
         }
@@ -224,6 +227,22 @@ impl Merged {
                         .for_each(|why| warn(&format!("{}: {why}", self.name(node))));
                 }
             }
+        }
+    }
+
+    /// Names became addresses and ports at the start, and the tracers cannot be told of new ones.
+    fn warn_of_newcomers(&mut self, session: &mut Session) {
+        let Some((given, checked_at)) = &mut self.arguments else { return };
+        if !self.selection.has_names() || checked_at.elapsed() < RECHECK {
+            return;
+        }
+        *checked_at = Instant::now();
+        let due = self.cluster.read(|index| targets::arguments(index, &self.selection));
+        if let Some(new) = targets::first_left_out(given, &due) {
+            session.warn(&format!(
+                "the selected pods or Services now also need {new}; start again to trace those flows"
+            ));
+            self.arguments = None;
         }
     }
 

@@ -3,18 +3,16 @@
 mod merged;
 mod targets;
 
-use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
 use self::merged::Merged;
 use super::args::{self, Output, Select};
-use super::child::{self, Child};
 use super::session::Session;
-use super::{Outcome, api, record, say};
+use super::{Outcome, api, record, say, until};
 use crate::analysis::DEFAULT_TIMEOUT;
-use crate::kube::remote::{DEFAULT_IMAGE, Orders, PodOptions};
+use crate::remote::{DEFAULT_IMAGE, Orders, PodOptions};
 
 /// With no COMMAND, the trace begins this long after the first node has, without the slow ones.
 const STRAGGLERS: Duration = Duration::from_secs(10);
@@ -50,12 +48,8 @@ pub struct Args {
     /// Give up on a node whose tracer has not started after this long
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = args::timeout)]
     start_timeout: Duration,
-    /// Stop after this long, such as 30s or 5m
-    #[arg(long, value_parser = args::duration)]
-    duration: Option<Duration>,
-    /// Run this here once the nodes trace, wait for its last answers, and stop
-    #[arg(last = true, value_name = "COMMAND")]
-    command: Vec<OsString>,
+    #[command(flatten)]
+    until: until::Args,
     #[command(flatten)]
     select: Select,
     #[command(flatten)]
@@ -68,7 +62,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Outcome> {
     args.record.check(&args.output)?;
-    args.command.first().map(|program| child::check(program.as_ref())).transpose()?;
+    args.until.check()?;
     let selection = args.select.selection();
     let cluster = args.api.watch(&selection)?;
     cluster.settle();
@@ -86,7 +80,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     ]);
     arguments.extend(args.record.snaplen.map(|bytes| format!("--snaplen={bytes}")));
     let lifetime =
-        args.duration.unwrap_or(LONGEST_RUN).saturating_add(args.start_timeout + TIME_TO_END);
+        args.until.duration.unwrap_or(LONGEST_RUN).saturating_add(args.start_timeout + TIME_TO_END);
     let orders = Orders {
         access: args.api.access()?,
         namespace: args.namespace,
@@ -101,29 +95,25 @@ pub fn run(args: Args) -> Result<Outcome> {
     let recording = args.record.create(&selection, &args.output)?;
     let mut session = Session::begin(&args.output, selection, recording, &[first])?;
 
-    let begin_by = args.command.is_empty().then(|| Instant::now() + STRAGGLERS);
+    let traced = trace(merged, &mut session, &args.until, timeout);
+    session.finish(traced)
+}
+
+fn trace(
+    mut merged: Merged,
+    session: &mut Session,
+    until: &until::Args,
+    timeout: Duration,
+) -> Result<()> {
+    let begin_by = until.command.is_empty().then(|| Instant::now() + STRAGGLERS);
     let is_past = |time: Option<Instant>| time.is_some_and(|time| time <= Instant::now());
-    if merged.run(&mut session, |merged, _| merged.is_complete() || is_past(begin_by))? {
-        let is_open_ended = args.command.is_empty() && args.duration.is_none();
-        session.note(&format!(
-            "{}{}",
-            merged.announce(),
-            if is_open_ended { " Ctrl-C to stop." } else { "" }
-        ));
-        let deadline = args.duration.and_then(|duration| Instant::now().checked_add(duration));
-        let is_stdout_taken = args.output.json || args.record.takes_stdout();
-        let spawn = |(program, arguments)| Child::spawn(program, arguments, is_stdout_taken);
-        let mut child = args.command.split_first().map(spawn).transpose()?;
-        if child.is_none() {
-            session.show_status();
-        }
-        let is_done = |_: &Merged, _: &Session| {
-            is_past(deadline) || child.as_mut().is_some_and(Child::has_exited)
-        };
-        if merged.run(&mut session, is_done)? && !is_past(deadline) {
-            merged.await_answers(&mut session, timeout)?;
+    if merged.run(session, |merged, _| merged.is_complete() || is_past(begin_by))? {
+        let mut until = until.begin(&merged.announce(), session)?;
+        let is_done =
+            |_: &Merged, _: &Session| is_past(until.deadline) || until.has_command_exited();
+        if merged.run(session, is_done)? && !is_past(until.deadline) {
+            merged.await_answers(session, timeout)?;
         }
     }
-    merged.end(&mut session)?;
-    session.finish()
+    merged.end(session)
 }

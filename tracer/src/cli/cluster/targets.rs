@@ -53,8 +53,8 @@ fn services(index: &Index, selection: &Selection) -> impl Iterator<Item = Servic
     selection.services.iter().flat_map(|service| index.services_like(service))
 }
 
-/// The tracers have no API, so names become addresses and ports. They select more than was asked
-/// for, and the merged stream is selected from exactly.
+/// The tracers have no API, so names become addresses and ports. The merged stream is then selected
+/// from by name.
 pub fn arguments(index: &Index, selection: &Selection) -> Vec<String> {
     let Selection { hosts, ports, protocols, dns_names, service_cidrs, pods, .. } = selection;
     let mut arguments = Vec::new();
@@ -83,6 +83,53 @@ pub fn arguments(index: &Index, selection: &Selection) -> Vec<String> {
     arguments
 }
 
+/// One of the arguments that are `due`, if tracers with those `given` would miss its flows.
+pub fn first_left_out<'a>(given: &[String], due: &'a [String]) -> Option<&'a String> {
+    let is_narrowed = |argument: &str| {
+        let option = argument.split('=').next();
+        given.iter().any(|other| other.split('=').next() == option)
+    };
+    due.iter().find(|argument| is_narrowed(argument) && !given.contains(argument))
+}
+
 fn texts(values: impl IntoIterator<Item = impl ToString>) -> BTreeSet<String> {
     values.into_iter().map(|value| value.to_string()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kube::tests::{cluster, with_nodes};
+
+    fn selecting(pods: &[&str], services: &[&str]) -> Selection {
+        let [pods, services] = [pods, services].map(|names| Vec::from_iter(texts(names)));
+        Selection { pods, services, ..Selection::default() }
+    }
+
+    #[test]
+    fn names_choose_the_nodes_and_a_large_cluster_must_be_asked_for() {
+        let index = with_nodes(MOST_NODES_BY_DEFAULT + 1);
+        let chosen = |given: &[String], all, selection| {
+            nodes(&index, given, all, &selection).map_err(|error| error.to_string())
+        };
+        assert_eq!(chosen(&[], false, selecting(&[], &["shop/cart"])).unwrap(), ["n1"]);
+        assert_eq!(chosen(&[], true, Selection::default()).unwrap().len(), 21);
+        assert!(chosen(&[], false, Selection::default()).unwrap_err().contains("--all-nodes"));
+        assert!(chosen(&[], false, selecting(&["shop/z"], &[])).unwrap_err().contains("shop/z"));
+        assert!(chosen(&["n99".into()], false, Selection::default()).unwrap_err().contains("n99"));
+    }
+
+    #[test]
+    fn names_become_addresses_and_ports_that_can_fall_behind() {
+        let of = |pods, services| arguments(&cluster(), &selecting(pods, services));
+        let pod = of(&["shop/a"], &["shop/cart:http"]);
+        assert_eq!(pod[..4], ["--host=10.0.0.2", "--port=30080", "--port=80", "--port=8080"]);
+        // A pod in the node's network has no address of its own.
+        let on_host = of(&["shop/a*"], &[]);
+        assert!(on_host.iter().all(|argument| argument.starts_with("--proto")));
+
+        let later = ["--host=10.0.0.3".to_owned()];
+        assert_eq!(first_left_out(&pod, &later), Some(&later[0]));
+        assert_eq!((first_left_out(&pod, &pod), first_left_out(&on_host, &later)), (None, None));
+    }
 }

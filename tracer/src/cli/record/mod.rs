@@ -1,20 +1,20 @@
-//! `-w`: the options, and the recorder's part in a session.
+//! `-w` and its options.
 
-use std::hash::{BuildHasher, RandomState};
+mod recording;
+
 use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+pub use self::recording::Recording;
 use super::args::Output;
-use crate::analysis::{DEFAULT_TIMEOUT, Placement, Update};
+use super::report;
+use crate::analysis::DEFAULT_TIMEOUT;
 use crate::model::select::Selection;
-use crate::model::trip::Role;
-use crate::model::{Entry, Record};
 use crate::recording::{
-    Keep, Membership, Recorder, RecorderOptions, SMALLEST_CAP, is_same_file, is_same_output,
-    older_part,
+    Keep, RecorderOptions, SMALLEST_CAP, check_creatable, is_same_file, is_same_output, older_part,
 };
 
 const STDOUT: &str = "-";
@@ -58,7 +58,7 @@ impl Args {
         self.write.as_deref().is_some_and(|path| is_same_output(path, STDOUT.as_ref()))
     }
 
-    /// Refuses outputs that would spoil each other, before any of them is touched.
+    /// Refuses outputs that cannot be written or would spoil each other, before any of them is touched.
     pub fn check(&self, output: &Output) -> Result<()> {
         if self.takes_stdout() {
             ensure!(!output.json, "--json and -w - both need standard output; give -w a file");
@@ -78,6 +78,10 @@ impl Args {
                 "-w and --html name the same file, {}",
                 page.display()
             );
+            check_creatable(page).with_context(|| report::cannot_write(page))?;
+        }
+        if let Some(path) = &self.write {
+            check_creatable(path).with_context(|| recording::cannot_write(path))?;
         }
         Ok(())
     }
@@ -133,85 +137,12 @@ impl Args {
         selection: &Selection,
         timeout: Duration,
     ) -> Result<Option<Recording>> {
-        let Some(path) = &self.write else { return Ok(None) };
-        let is_subset = options.keep == Keep::FailedFlows || !options.devices.is_empty();
         let options = RecorderOptions { cap: self.max_size, ..options };
-        Ok(Some(Recording {
-            takes_stdout: self.takes_stdout(),
-            recorder: Recorder::create(path, options).with_context(|| cannot_write(path))?,
-            path: path.clone(),
-            selection: selection.clone(),
-            timeout,
-            is_subset,
-            run: RandomState::new().hash_one(std::process::id()),
-            text: String::new(),
-        }))
+        self.write
+            .as_ref()
+            .map(|path| Recording::create(path, options, selection, timeout))
+            .transpose()
     }
-}
-
-pub struct Recording {
-    recorder: Recorder,
-    path: PathBuf,
-    takes_stdout: bool,
-    selection: Selection,
-    timeout: Duration,
-    is_subset: bool,
-    run: u64,
-    text: String,
-}
-
-impl Recording {
-    pub fn takes_stdout(&self) -> bool {
-        self.takes_stdout
-    }
-
-    pub fn push(&mut self, mut entry: Entry, placement: Option<Placement>) -> Result<()> {
-        // So that reading the file with no options shows what this run shows.
-        if let Record::Start(start) = &mut entry.record {
-            let is_narrowed = !self.selection.is_default() && self.selection != start.selection;
-            if self.is_subset || is_narrowed {
-                start.subset = Some(self.run.wrapping_add(start.subset.unwrap_or(0)));
-            }
-            if is_narrowed || start.selection.is_default() {
-                start.selection = self.selection.clone();
-            }
-            start.timeout = Some(self.timeout);
-        }
-        let membership = placement.map(|Placement { flow, role, selected }| Membership {
-            flow: flow.0,
-            is_reply: role == Role::Reply,
-            selected,
-        });
-        self.recorder.push(entry, membership).with_context(|| cannot_write(&self.path))
-    }
-
-    pub fn take(&mut self, update: &Update) -> Result<()> {
-        if let Update::Early(report) | Update::Final(report) = update
-            && let Some(finding) = report.findings.first()
-        {
-            self.text = report.verdict.name().to_ascii_uppercase();
-            let certainty = finding.certainty.name();
-            self.text.extend([" ", finding.cause, ", ", certainty, ": ", &finding.summary]);
-            let noted = self.recorder.annotate(report.id.0, &self.text, report.culprit.clone());
-            noted.with_context(|| cannot_write(&self.path))?;
-        }
-        match update {
-            Update::Early(_) => Ok(()),
-            Update::Final(report) => {
-                self.recorder.close(report.id.0, true, report.verdict.is_troubled())
-            }
-            Update::Unselected(id) => self.recorder.close(id.0, false, false),
-        }
-        .with_context(|| cannot_write(&self.path))
-    }
-
-    pub fn finish(self) -> Result<()> {
-        self.recorder.finish().with_context(|| cannot_write(&self.path))
-    }
-}
-
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write the recording {}", path.display())
 }
 
 #[cfg(test)]

@@ -36,7 +36,7 @@ pub fn recording_peer(case: &Case, sent: &Sighting) -> Option<Peer> {
     let is_there = |at: &Sighting| {
         if is_beside { Some(at.place()) == peer.place } else { at.node == peer.node }
     };
-    let has_seen = |trip: &Trip| trip.sightings.iter().any(is_there);
+    let has_seen = |trip: &Trip| trip.sightings().iter().any(is_there);
     require(!has_seen(case.trip))?;
     // In mid-connection each node samples by itself, but records what is sent again.
     let is_sampled = case.trip.tcp().is_some_and(|tcp| !tcp.has(Tcp::SYN));
@@ -46,15 +46,18 @@ pub fn recording_peer(case: &Case, sent: &Sighting) -> Option<Peer> {
     let mut lately =
         case.flow.trips_of(case.trip.role).filter(|trip| sent.time - trip.began() <= 4 * CROSSING);
     require(!is_stream || !lately.any(has_seen))?;
-    let selection = &record.start.selection;
+    let selection = record.start.own_selection.as_ref().unwrap_or(&record.start.selection);
+    // A name that one node knows, another may not.
+    let is_decidable = is_beside || !selection.has_names();
     let would_select = || {
-        let sightings =
-            vec![Sighting { seen: crate::model::Observation::default(), ..sent.clone() }];
-        let trips = vec![Trip { sightings, ..case.trip.clone() }];
+        let on_the_wire = Sighting { seen: Default::default(), ..sent.clone() };
+        let trips = vec![Trip::new(case.trip.role, case.trip.fingerprint, on_the_wire)];
         Selector::new(selection.clone()).selects(&Flow { trips, ..case.flow.clone() })
     };
-    (selection.is_default() || case.flow.trips.iter().any(has_seen) || would_select())
-        .then_some(peer)
+    (selection.is_default()
+        || case.flow.trips.iter().any(has_seen)
+        || is_decidable && would_select())
+    .then_some(peer)
 }
 
 fn addressee(case: &Case, sent: &Sighting) -> Option<Peer> {

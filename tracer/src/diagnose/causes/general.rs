@@ -29,7 +29,7 @@ fn packet_dropped(case: &Case) -> Option<Draft> {
         };
         format!("{} is {state}, with an MTU of {}", link.name, link.mtu)
     };
-    let Packet { length, ttl, .. } = at.packet;
+    let Packet { length, ttl, .. } = *at.packet;
     let mark =
         Some(at.seen.mark).filter(|&mark| mark != 0).map(|mark| format!(" and mark {mark:#x}"));
     let summary = format!("{} was dropped {}: {meaning}", case.packet(at), case.at(at));

@@ -86,7 +86,7 @@ fn stale(case: &Case) -> Option<Draft> {
     let entry = entries.iter().find(|entry| entry.device == link.index);
     let owner = case
         .trip
-        .sightings
+        .sightings()
         .iter()
         .find_map(|at| Some((at.place(), case.local_owner(at.place(), address)?.mac?)));
     let summary = format!(

@@ -208,7 +208,7 @@ fn bypassed_nat_node(case: &Case) -> Option<Draft> {
     let (nat, asked) = (case.flow.translation().filter(|at| !at.is_plain())?, case.flow.asked());
     let reply = if case.is_request() { case.flow.trips_of(Role::Reply).next()? } else { case.trip };
     let last = reply.last();
-    let replies = || case.flow.trips_of(Role::Reply).flat_map(|trip| &trip.sightings);
+    let replies = || case.flow.trips_of(Role::Reply).flat_map(|trip| trip.sightings());
     require(
         replies().all(|at| at.place() != nat.place())
             && reply.fatal_drop().is_none_or(|(_, it)| it.is_no_socket()),
@@ -256,7 +256,7 @@ fn server_wrong_source(case: &Case) -> Option<Draft> {
     require(!case.is_request() && case.flow.protocol == Protocol::Udp)?;
     let (first, request) = (case.trip.first(), case.flow.first_request()?);
     let (asked, source) = (request.last().tuple().dst, first.tuple().src);
-    require(request.sightings.iter().all(|at| at.tuple().dst != source))?;
+    require(request.sightings().iter().all(|at| at.tuple().dst != source))?;
     require(Some(source) != case.flow.backend() && first.place() == request.last().place())?;
     require(
         first.conntrack().is_none_or(|it| !it.translates_source() && !it.translates_destination()),

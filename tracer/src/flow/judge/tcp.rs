@@ -183,7 +183,7 @@ fn ignored(flow: &Flow, waits: &[Wait], clock: Clock) -> Option<Outcome> {
     let asks = |trip: &Trip| {
         trip.is(Role::Request)
             && data_length(trip) > 0
-            && (flow.is_dns || trip.sightings.iter().any(|sighting| sighting.seen.expects_answer))
+            && (flow.is_dns || trip.sightings().iter().any(|sighting| sighting.seen.expects_answer))
     };
     let at =
         flow.trips.iter().rposition(asks).filter(|&at| waits[at].answered_after().is_some())?;

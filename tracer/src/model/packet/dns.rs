@@ -3,7 +3,8 @@
 //! DNS crates parse whole messages only. Captures are often cut short, and the answer records
 //! are never needed.
 
-use std::fmt::{self, Write};
+use std::fmt;
+use std::io::Write;
 
 use compact_str::CompactString;
 
@@ -55,42 +56,46 @@ pub struct Question {
 }
 
 impl Question {
-    pub fn parse(message: &[u8]) -> Option<Self> {
-        let mut rest = message.get(HEADER..)?;
-        let mut name = String::with_capacity(rest.len().min(64));
+    /// The name and type as the message has them, which is all that a comparison needs.
+    pub fn bytes(message: &[u8]) -> Option<&[u8]> {
+        let (question, mut at) = (message.get(HEADER..)?, 0);
         loop {
-            let (&length, after) = rest.split_first()?;
-            if length == 0 {
-                let record_type = u16::from_be_bytes(*after.first_chunk()?);
-                if name.is_empty() {
-                    name.push('.');
-                }
-                return Some(Self { name, record_type });
+            match *question.get(at)? {
+                0 => return question.get(..at + 3),
+                length @ ..=63 if at <= LONGEST_NAME => at += 1 + usize::from(length),
+                _ => return None,
             }
-            if length > 63 || message.len() - rest.len() > HEADER + LONGEST_NAME {
-                return None;
-            }
-            let (label, after) = after.split_at_checked(usize::from(length))?;
+        }
+    }
+
+    pub fn parse(message: &[u8]) -> Option<Self> {
+        let (mut labels, record_type) = Self::bytes(message)?.split_last_chunk()?;
+        let mut name = Vec::with_capacity(labels.len());
+        while let Some((&length @ 1.., rest)) = labels.split_first() {
+            let label;
+            (label, labels) = rest.split_at(length.into());
             if !name.is_empty() {
-                name.push('.');
+                name.push(b'.');
             }
-            rest = after;
-            if let Ok(plain) = str::from_utf8(label)
-                && label
-                    .iter()
-                    .all(|&byte| byte.is_ascii_graphic() && byte != b'.' && byte != b'\\')
-            {
-                name.push_str(plain);
+            if label.iter().all(|byte| matches!(byte, b'-' | b'0'..=b'[' | b'a'..=b'z')) {
+                name.extend_from_slice(label);
                 continue;
             }
             for &byte in label {
                 match byte {
-                    b'.' | b'\\' => name.extend(['\\', char::from(byte)]),
-                    b'!'..=b'~' => name.push(char::from(byte)),
+                    b'.' | b'\\' => name.extend([b'\\', byte]),
+                    b'!'..=b'~' => name.push(byte),
                     _ => write!(name, "\\{byte:03}").ok()?,
                 }
             }
         }
+        if name.is_empty() {
+            name.push(b'.');
+        }
+        Some(Self {
+            name: String::from_utf8(name).ok()?,
+            record_type: u16::from_be_bytes(*record_type),
+        })
     }
 
     pub fn type_name(&self) -> CompactString {

@@ -203,7 +203,7 @@ fn find_dns(tuple: Tuple, payload: &[u8]) -> Option<Dns> {
     let on_dns_port = tuple.src.port() == DNS_PORT || tuple.dst.port() == DNS_PORT;
     let is_plausible = || {
         (dns.is_response || dns.answers == 0)
-            && Question::parse(payload).is_some_and(|question| question.record_type != 0)
+            && Question::bytes(payload).is_some_and(|question| !question.ends_with(&[0, 0]))
     };
     (on_dns_port || is_plausible()).then_some(dns)
 }

@@ -17,8 +17,6 @@ use crate::model::Start;
 use crate::model::flow::FlowId;
 use crate::model::report::{Report, Verdict};
 
-/// Past this many kinds of failure, each is explained again.
-const MOST_REMEMBERED: usize = 16_384;
 /// A scan would otherwise fill the screen with one explanation for each port.
 const MOST_OF_A_CAUSE: u32 = 20;
 
@@ -57,9 +55,6 @@ impl Terminal {
 
     fn is_news(&mut self, report: &Report) -> bool {
         let Some(finding) = report.findings.first() else { return false };
-        if self.explained.len() == MOST_REMEMBERED {
-            self.explained.clear();
-        }
         let kind =
             (finding.cause, &finding.headline, report.target, report.protocol, report.backend);
         let times = self.times_explained.entry(finding.cause).or_default();

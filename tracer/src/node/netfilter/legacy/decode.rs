@@ -14,7 +14,7 @@ use crate::node::netfilter::field::{End, Field, Side, Test};
 use crate::node::netfilter::statement::{Entry, Statement, Verdict};
 use crate::node::netfilter::table::{BUILT_IN_CHAINS, Base, Family, Table};
 use crate::node::netfilter::xt::{Extension, Struct};
-use crate::node::netlink::c_string;
+use crate::text::c_string;
 
 const EXTENSION_HEADER_LEN: usize = 32;
 const INVERTED_DEVICE: [u8; 2] = [0x01, 0x02];

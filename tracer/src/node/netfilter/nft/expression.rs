@@ -15,7 +15,8 @@ use crate::node::netfilter::render::names;
 use crate::node::netfilter::statement::{Entry, Lookup, Nat, NatKind, NatMap, NatRange, Statement};
 use crate::node::netfilter::table::Family;
 use crate::node::netfilter::xt::Extension;
-use crate::node::netlink::{Attributes, c_string};
+use crate::node::netlink::Attributes;
+use crate::text::c_string;
 
 const RULE_EXPRESSIONS: u16 = 4;
 const RULE_USERDATA: u16 = 7;

@@ -17,7 +17,8 @@ pub use self::expression::decode_rule;
 use super::statement::Entry;
 use super::table::{BUILT_IN_CHAINS, Base, Family, Set, Table};
 use crate::model::rule::{Backend, Hook};
-use crate::node::netlink::{Attributes, DUMP, Netlink, c_string, put, put_string};
+use crate::node::netlink::{Attributes, DUMP, Netlink, put, put_string};
+use crate::text::c_string;
 
 const SUBSYSTEM: u16 = 10 << 8;
 const GET_TABLE: u16 = 1;

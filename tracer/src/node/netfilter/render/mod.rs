@@ -18,7 +18,7 @@ fn network(value: u128, mask: u128, v6: bool) -> Option<String> {
 
 /// A device name, and whether it stands for every name that starts so.
 fn device(value: u128, mask: u128) -> (String, bool) {
-    let name = crate::node::netlink::c_string(&value.to_be_bytes()).into_owned();
+    let name = crate::text::c_string(&value.to_be_bytes()).into_owned();
     let is_prefix = name.len() >= mask.leading_ones() as usize / 8;
     (name, is_prefix)
 }

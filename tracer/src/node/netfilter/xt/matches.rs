@@ -5,7 +5,7 @@ use compact_str::format_compact;
 use super::{Extension, Struct};
 use crate::node::netfilter::field::{End, Field, Test};
 use crate::node::netfilter::statement::Statement;
-use crate::node::netlink::c_string;
+use crate::text::c_string;
 
 const ENDS: [End; 2] = [End::Source, End::Destination];
 

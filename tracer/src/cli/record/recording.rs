@@ -1,0 +1,99 @@
+//! The recorder's part in a session.
+
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use super::STDOUT;
+use crate::analysis::{Placement, Update};
+use crate::model::select::Selection;
+use crate::model::trip::Role;
+use crate::model::{Entry, Record};
+use crate::recording::{Keep, Membership, Recorder, RecorderOptions, is_same_output};
+
+pub struct Recording {
+    recorder: Recorder,
+    path: PathBuf,
+    takes_stdout: bool,
+    selection: Selection,
+    timeout: Duration,
+    is_subset: bool,
+    run: u64,
+    text: String,
+}
+
+impl Recording {
+    pub(super) fn create(
+        path: &Path,
+        options: RecorderOptions,
+        selection: &Selection,
+        timeout: Duration,
+    ) -> Result<Self> {
+        Ok(Self {
+            takes_stdout: is_same_output(path, STDOUT.as_ref()),
+            is_subset: options.keep == Keep::FailedFlows || !options.devices.is_empty(),
+            recorder: Recorder::create(path, options).with_context(|| cannot_write(path))?,
+            path: path.to_owned(),
+            selection: selection.clone(),
+            timeout,
+            run: RandomState::new().hash_one(std::process::id()),
+            text: String::new(),
+        })
+    }
+
+    pub fn takes_stdout(&self) -> bool {
+        self.takes_stdout
+    }
+
+    pub fn push(&mut self, mut entry: Entry, placement: Option<Placement>) -> Result<()> {
+        // So that reading the file with no options shows what this run shows.
+        if let Record::Start(start) = &mut entry.record {
+            let is_narrowed = !self.selection.is_default() && self.selection != start.selection;
+            if self.is_subset || is_narrowed {
+                start.subset = Some(self.run.wrapping_add(start.subset.unwrap_or(0)));
+            }
+            if is_narrowed {
+                start.reselect(self.selection.clone());
+            } else if start.selection.is_default() {
+                start.selection = self.selection.clone();
+            }
+            start.timeout = Some(self.timeout);
+        }
+        let membership = placement.map(|Placement { flow, role, selected }| Membership {
+            flow: flow.0,
+            is_reply: role == Role::Reply,
+            selected,
+        });
+        self.recorder.push(entry, membership).with_context(|| cannot_write(&self.path))
+    }
+
+    pub fn take(&mut self, update: &Update) -> Result<()> {
+        if let Update::Early(report) | Update::Final(report) = update
+            && let Some(finding) = report.findings.first()
+        {
+            self.text = report.verdict.name().to_ascii_uppercase();
+            let certainty = finding.certainty.name();
+            self.text.extend([" ", finding.cause, ", ", certainty, ": ", &finding.summary]);
+            let noted = self.recorder.annotate(report.id.0, &self.text, report.culprit.clone());
+            noted.with_context(|| cannot_write(&self.path))?;
+        }
+        match update {
+            Update::Early(_) => Ok(()),
+            Update::Final(report) => {
+                self.recorder.close(report.id.0, true, report.verdict.is_troubled())
+            }
+            Update::Unselected(id) => self.recorder.close(id.0, false, false),
+        }
+        .with_context(|| cannot_write(&self.path))
+    }
+
+    pub fn finish(self) -> Result<()> {
+        self.recorder.finish().with_context(|| cannot_write(&self.path))
+    }
+}
+
+pub(super) fn cannot_write(path: &Path) -> String {
+    format!("cannot write the recording {}", path.display())
+}
