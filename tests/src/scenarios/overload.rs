@@ -152,6 +152,8 @@ fn failure_in_a_flood(lab: &mut Lab) -> Case {
 /// The kernel skips a kprobe that interrupts a read of a BPF map. Packets that a timer releases do
 /// just that, so some drops come without their rule. No other rule may be blamed for them.
 fn skipped_kprobes(lab: &mut Lab) -> Case {
+    // Only a few in a hundred come at the right moment.
+    const QUESTIONS: u16 = 600;
     let node = lab.first_node();
     let (web, barred) = (lab.pod(&node, "web"), lab.pod(&node, "barred"));
     let (_, dns) = lab.dns(&node);
@@ -161,20 +163,29 @@ fn skipped_kprobes(lab: &mut Lab) -> Case {
     let case = Case::fault([policy.install, delay]).machine_wide(Step::NOTHING);
     case.needs([Feature::CountedMisses]).drill(move |play| {
         let mut tracer = play.start_tracer("--json --timeout 2s -- cat")?;
+        let socket = sys::within(&web.netns, || udp_socket(barred.at(53), 0, DEADLINE))?;
         while_reading_a_map(|| {
-            (0..40).try_for_each(|_| {
-                play.attempt(&lookup, Works, false)?;
-                let socket = sys::within(&web.netns, || udp_socket(barred.at(53), 0, DEADLINE))?;
-                Ok(socket.send_to(&dns::query(dns::NAME, dns::A), barred.at(53)).map(drop)?)
-            })
+            for number in 0..QUESTIONS {
+                // With a name and an id of its own, none looks like a retry.
+                let mut query = dns::query(&format!("q{number}.{}", dns::NAME), dns::A);
+                query[..2].copy_from_slice(&number.to_be_bytes());
+                socket.send_to(&query, barred.at(53))?;
+                thread::sleep(Duration::from_millis(2));
+            }
+            (0..20).try_for_each(|_| play.attempt(&lookup, Works, false))
         })?;
         tracer.close_input();
         let trace = tracer.trace()?;
+        play.note(|| Ok(trace.summary.to_string()))?;
         let missed = trace.summary["missed_probes"].as_u64();
         ensure!(missed > Some(0), "no skipped hit is counted: {}", trace.summary);
         let (dropped, healthy): (Vec<_>, Vec<_>) =
             trace.flows.iter().partition(|flow| flow.target == barred.at(53).to_string());
-        ensure!(dropped.len() == 40, "{} of 40 dropped flows are reported", dropped.len());
+        ensure!(
+            dropped.len() == usize::from(QUESTIONS),
+            "only {} dropped flows are reported",
+            dropped.len()
+        );
         for flow in dropped {
             let is_right = flow.findings.first().is_some_and(|finding| match &*finding.cause {
                 "rule-drop" => finding.summary.contains("POD-FW-"),

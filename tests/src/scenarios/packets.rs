@@ -14,7 +14,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("packets/vlan", &[remote], vlan);
     all.add("packets/ip-options", &[ROUTED, ROUTED.ipv6()], ip_options);
     all.add("crowded/fragments", &[BRIDGED.ipv6()], |lab| fragments(crowded(lab)));
-    all.add("crowded/segmentation-offload", &[BRIDGED, ROUTED.vxlan()], |lab| {
+    all.add("crowded/segmentation-offload", &[BRIDGED, ROUTED], |lab| {
         segmentation_offload(crowded(lab))
     });
 }
@@ -22,7 +22,7 @@ pub fn add(all: &mut Catalogue) {
 /// Gives each node so many pods that their veths are left to the tracepoints.
 pub fn crowded(lab: &mut Lab) -> &mut Lab {
     for node in lab.nodes.clone() {
-        for number in 0..8 {
+        for number in 0..9 {
             lab.pod(&node, &format!("idle{}{number}", node.index));
         }
     }

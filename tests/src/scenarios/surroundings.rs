@@ -1,5 +1,7 @@
 //! The node changes under the tracer, or gives it less than it would like.
 
+use std::fs;
+
 use anyhow::{Result, ensure};
 use aya::programs::{SchedClassifier, TcAttachType};
 
@@ -9,6 +11,7 @@ use super::harmless::{LEGACY_MODULES, bpf_ids, unload};
 use super::packets::crowded;
 use super::prelude::*;
 use super::reply::{SharedBridge, shared_bridge};
+use crate::feature::LOCKDOWN;
 use crate::judge::{Judge, mentions};
 use crate::stage::{poll_until, run_here, sys};
 
@@ -22,6 +25,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("change/new-pod-unfenced", &[ROUTED], new_pod_unfenced);
     all.add("change/module-loaded", &[ROUTED.nftables()], module_loaded);
     all.add("crowded/bridged-reply", &[BRIDGED], |lab| bridged_reply(crowded(lab)));
+    all.add("crowded/selected-pod", &[ROUTED], |lab| selected_pod(crowded(lab)));
     all.add("confined/no-tracefs", &[BRIDGED], no_tracefs);
     all.add("confined/fewest-capabilities", &[BRIDGED.legacy()], fewest_capabilities);
     all.add("confined/lockdown", &[BRIDGED], lockdown);
@@ -120,6 +124,20 @@ fn bridged_reply(lab: &mut Lab) -> Case {
     Case::fault(off).attempt(web.lookup_unconnected(dns.target()), WrongSource, expect)
 }
 
+/// Among many pods, the selected one gets tc programs and the others are left alone.
+fn selected_pod(lab: &mut Lab) -> Case {
+    let [chosen, other] = [0, 1].map(|number| lab.pods[number].clone());
+    Case::healthy().drill(move |play| {
+        let mut tracer = play.start_tracer(&format!("--json --host {} -- cat", chosen.address))?;
+        let has_programs = |pod: &Pod| has_tc_programs(&pod.netns, &pod.device);
+        ensure!(has_programs(&chosen)? && !has_programs(&other)?, "tc is on the wrong pods");
+        tracer.close_input();
+        tracer.trace()?;
+        ensure!(!has_programs(&chosen)?, "the programs remain");
+        Ok(())
+    })
+}
+
 fn no_tracefs(lab: &mut Lab) -> Case {
     bridged_reply(lab).drill(|play| {
         let mut command = hiding("/sys/kernel/tracing", &play.tracer("--json --timeout 2s -- cat"));
@@ -148,10 +166,18 @@ fn fewest_capabilities(lab: &mut Lab) -> Case {
         })
 }
 
+/// The kernel refuses to do it twice.
+fn lock_down() -> Result<()> {
+    if !fs::read_to_string(LOCKDOWN)?.contains("[confidentiality]") {
+        fs::write(LOCKDOWN, "confidentiality")?;
+    }
+    Ok(())
+}
+
 /// Only tc works there.
 fn lockdown(lab: &mut Lab) -> Case {
     bridged_reply(lab).machine_wide(Step::NOTHING).needs([Feature::Lockdown]).drill(|play| {
-        std::fs::write(crate::feature::LOCKDOWN, "confidentiality")?;
+        lock_down()?;
         let trace = play.trace_script()?;
         let missing = trace.start["coverage"]["missing"].to_string();
         ensure!(
@@ -171,7 +197,7 @@ fn lockdown_new_pod(lab: &mut Lab) -> Case {
     let case =
         Case::healthy().attempt(late.lookup(dns.target()), Works, Expect::ok().showing(&[&veth]));
     case.machine_wide(Step::NOTHING).needs([Feature::Lockdown]).drill(move |play| {
-        std::fs::write(crate::feature::LOCKDOWN, "confidentiality")?;
+        lock_down()?;
         let mut tracer = play.start_tracer("--json -- cat")?;
         play.stage.apply(&start)?;
         poll_until("the new veth has programs", || has_tc_programs(&node.netns, &veth))?;

@@ -223,8 +223,10 @@ impl Analysis {
     ) -> Option<Placement> {
         let packet = self.parse(&seen)?;
         let placed = self.tracker.place(Sighting { node, time, seen, packet })?;
-        let state =
-            self.states.entry(placed.flow).or_insert(FlowState { node, ..FlowState::default() });
+        let state = self
+            .states
+            .entry(placed.flow)
+            .or_insert_with(|| FlowState { node, ..FlowState::default() });
         if let Some(linger) = state.linger {
             state.due = if state.is_troubled { time + linger } else { state.due };
             return Some(Placement {
@@ -233,13 +235,15 @@ impl Analysis {
                 selected: state.selected,
             });
         }
-        let flow = self.tracker.flow(placed.flow)?;
-        if !state.selected && (placed.has_new_addresses || flow.is_dns) {
+        let flow = || self.tracker.flow(placed.flow);
+        if !state.selected
+            && let Some(flow) = flow().filter(|flow| placed.has_new_addresses || flow.is_dns)
+        {
             let matches = self.selector.selects(flow) && (self.only)(flow);
             let has_names = self.options.selection.has_names();
             (state.selected, state.is_candidate) = (matches && !has_names, matches && has_names);
         }
-        let owner = if self.nodes.len() > 1 { flow.origin().node } else { node };
+        let owner = if self.nodes.len() > 1 { flow()?.origin().node } else { node };
         if placed.is_new_flow || state.due > time + SETTLE || state.node != owner {
             (state.node, state.due) = (owner, time + SETTLE);
             self.due.entry(owner).or_default().push(Reverse((state.due, placed.flow)));

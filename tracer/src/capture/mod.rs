@@ -143,6 +143,7 @@ impl Capture {
         }
         let plan = tc::Plan {
             namespaces: traced,
+            hosts: options.selection.hosts.clone(),
             has_tcx: btf.size("tcx_entry").is_some(),
             is_only_probe: !can_read,
             owner: owner_id(&mut ebpf)?,

@@ -27,13 +27,14 @@ impl Key {
         request: Tuple,
         id: Option<u16>,
     ) -> Self {
-        let (src, dst) = (number(request.src), number(request.dst));
-        Self::of((0u8, protocol, src, dst, id, scope(at, request.src.ip())))
+        let ((src, from), (dst, to)) = (number(request.src), number(request.dst));
+        Self::of((src, dst, rest(0, protocol, [from, to], id, scope(at, request.src.ip()))))
     }
 
     /// For a reply from an address that was never asked.
     pub fn client(at: &Sighting, protocol: Protocol, client: SocketAddr, id: Option<u16>) -> Self {
-        Self::of((1u8, protocol, number(client), id, scope(at, client.ip())))
+        let (address, port) = number(client);
+        Self::of((address, rest(1, protocol, [port, 0], id, scope(at, client.ip()))))
     }
 
     pub fn packet(fingerprint: u64) -> Self {
@@ -51,6 +52,21 @@ impl Key {
         let asked = Self::of((number(src).0, number(dst), question, scope(at, src.ip())));
         Some([Self::of((3u8, asked, id)), Self::of((4u8, asked, src.port()))])
     }
+}
+
+/// A key's small parts as one number, since each part that is hashed apart has its cost.
+fn rest(
+    kind: u8,
+    protocol: Protocol,
+    ports: [u16; 2],
+    id: Option<u16>,
+    scope: Option<Place>,
+) -> u128 {
+    let head = u16::from(kind) << 8 | (protocol as u16) << 1 | u16::from(id.is_some());
+    let (node, netns) = scope.map_or((u16::MAX, 0), |place| (place.node.0, place.netns));
+    let parts =
+        [head, ports[0], ports[1], id.unwrap_or(0), node, (netns >> 16) as u16, netns as u16, 0];
+    bytemuck::cast(parts)
 }
 
 fn number(address: SocketAddr) -> (u128, u16) {

@@ -16,7 +16,7 @@ pub mod programs;
 mod resolv;
 mod routes;
 pub(crate) mod rtnetlink;
-mod sockets;
+pub(crate) mod sockets;
 mod sys;
 mod sysctl;
 pub(crate) mod tc;

@@ -129,6 +129,7 @@ mount -t securityfs securityfs /root/sys/kernel/security
 mount -t cgroup2 cgroup2 /root/sys/fs/cgroup
 mount -t bpf bpf /root/sys/fs/bpf
 mount -t devtmpfs dev /root/dev
+mkdir /root/dev/pts && mount -t devpts pts /root/dev/pts
 mount -t tmpfs run /root/run
 ln -s /proc/self/fd /root/dev/fd
 mkdir -p /root/lib/modules/{release}

@@ -2,8 +2,9 @@
 //!
 //! Only tc can read paged data, but attaching it costs an RCU grace period or a qdisc for each
 //! device. So it goes on a node's bridges, tunnels and uplinks, and on pod veths while they are
-//! few. The tracepoints cover every other device.
+//! few or favoured. The tracepoints cover every other device.
 
+mod choice;
 mod clsact;
 
 use std::collections::BTreeMap;
@@ -15,14 +16,15 @@ use aya::programs::links::LinkOrder;
 use aya::programs::tc::{SchedClassifierLink, TcAttachOptions};
 use aya::programs::{ProgramError, SchedClassifier, TcAttachType};
 use foldhash::HashMap;
+use ipnet::IpNet;
 
+use self::choice::Choice;
 use super::probes::{explain, find, miss};
 use crate::model::link::Link;
 use crate::model::observation::MARKED_PROGRAMS;
 use crate::model::stream::Coverage;
 use crate::node::{Namespaces, links};
 
-const FEW_VETHS: usize = 8;
 const MOST_DEVICES: usize = 32;
 const HOOKS: [(&str, TcAttachType); 2] =
     [("svctrace_in", TcAttachType::Ingress), ("svctrace_out", TcAttachType::Egress)];
@@ -50,6 +52,8 @@ enum Hold {
 
 pub struct Plan {
     pub namespaces: Vec<u32>,
+    /// The user's `--host`.
+    pub hosts: Vec<IpNet>,
     pub has_tcx: bool,
     /// There are no tracepoints to fall back on.
     pub is_only_probe: bool,
@@ -90,12 +94,28 @@ impl Attachments {
     }
 
     fn attach_everywhere(&mut self, ebpf: &mut Ebpf, coverage: &mut Coverage) {
-        let namespaces = self.namespaces.clone();
+        let (mut pods, mut is_any_crowded) = (Vec::new(), false);
+        let all = self.plan.is_only_probe;
         for netns in self.plan.namespaces.clone() {
-            let attach = || self.attach_in(ebpf, netns, coverage);
-            if let Err(error) = namespaces.enter(netns, attach).flatten() {
-                log::debug!("no tc programs in namespace {netns}: {error}");
-            }
+            self.attach_in(ebpf, netns, coverage, |links| match Choice::among(links, all) {
+                Choice::Pod(_) => {
+                    pods.push(netns);
+                    Vec::new()
+                }
+                Choice::Node { devices, is_crowded } => {
+                    is_any_crowded |= is_crowded;
+                    devices
+                }
+            });
+        }
+        if !is_any_crowded {
+            return;
+        }
+        for netns in choice::favoured(&self.namespaces, &pods, &self.plan.hosts) {
+            self.attach_in(ebpf, netns, coverage, |links| match Choice::among(links, all) {
+                Choice::Pod(device) => vec![device],
+                Choice::Node { .. } => Vec::new(),
+            });
         }
     }
 
@@ -104,13 +124,28 @@ impl Attachments {
         ebpf: &mut Ebpf,
         netns: u32,
         coverage: &mut Coverage,
+        choose: impl FnOnce(&[Link]) -> Vec<&Link>,
+    ) {
+        let namespaces = self.namespaces.clone();
+        let attach = || self.attach_here(ebpf, netns, coverage, choose);
+        if let Err(error) = namespaces.enter(netns, attach).flatten() {
+            log::debug!("no tc programs in namespace {netns}: {error}");
+        }
+    }
+
+    fn attach_here(
+        &mut self,
+        ebpf: &mut Ebpf,
+        netns: u32,
+        coverage: &mut Coverage,
+        choose: impl FnOnce(&[Link]) -> Vec<&Link>,
     ) -> io::Result<()> {
         let Plan { has_tcx, is_only_probe, .. } = self.plan;
         let links = links::list()?;
         // A device's filters go with it.
         let is_present = |index| links.iter().any(|link| link.index == index);
         self.tried.retain(|&(place, index), _| place != netns || is_present(index));
-        let mut chosen = choose(&links, is_only_probe);
+        let mut chosen = choose(&links);
         chosen.retain(|link| !self.tried.contains_key(&(netns, link.index)));
         if !has_tcx && !chosen.is_empty() && !self.swept.contains(&netns) {
             self.swept.push(netns);
@@ -220,21 +255,4 @@ fn link_tcx(
     let program = loaded(ebpf, name)?;
     let id = program.attach_with_options(&link.name, hook, TcAttachOptions::TcxOrder(order))?;
     program.take_link(id)
-}
-
-/// The devices of one namespace that get tc programs, the most useful first.
-fn choose(links: &[Link], all: bool) -> Vec<&Link> {
-    let carries_packets = |link: &&Link| link.up && !matches!(&*link.kind, "loopback" | "dummy");
-    let (pod_ends, mut chosen): (Vec<_>, Vec<_>) =
-        links.iter().filter(carries_packets).partition(|link| link.leads_to_pod());
-    // A namespace with one veth is a pod, whose other end is covered on its node.
-    let is_pod =
-        pod_ends.len() + chosen.len() == 1 && chosen.iter().all(|link| link.is_virtual_pair());
-    if is_pod && !all {
-        return Vec::new();
-    }
-    if all || pod_ends.len() <= FEW_VETHS {
-        chosen.extend(pod_ends);
-    }
-    chosen
 }
