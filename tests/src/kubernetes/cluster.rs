@@ -136,7 +136,7 @@ pub fn two_nodes(world: &World) -> Result<()> {
         "rule-drop",
         &[&format!("node {}", second.name), "FORWARD", &format!("pod {CLIENT} on node1")],
     )?;
-    holds(&fs::read_to_string(page)?, &["rule-drop", "<svg", CLIENT, &second.name])?;
+    holds(&fs::read_to_string(page)?, &["rule-drop", "class=\"diagram\"", CLIENT, &second.name])?;
     let (replay, _) = world.finish(world.svctrace(&format!("read --json {file}"))?)?;
     ensure!(replay.sorted_flows() == trace.sorted_flows(), "the replay differs");
     await_removal(world)

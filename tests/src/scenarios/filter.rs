@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 
 use super::prelude::*;
+use crate::stage::queue::{self, Queue};
+use crate::stage::sys;
 
 pub const RULE_UNKNOWN: &[&str] = &["netfilter-drop"];
 
@@ -25,6 +27,9 @@ pub fn add(all: &mut Catalogue) {
     all.add("filter/open-connection", &[ROUTED], open_connection);
     all.add("filter/rules-rewritten", &back_ends, rules_rewritten);
     all.add("filter/retry-gets-through", &[ROUTED], retry_gets_through);
+    all.add("filter/two-suspects", &[ROUTED.legacy()], two_suspects);
+    all.add("filter/queue-denies", &back_ends, queue_denies);
+    all.add("filter/queue-unread", &[BRIDGED.ipv6(), ROUTED.nftables()], queue_unread);
 }
 
 /// A NetworkPolicy's chain, whose last rule stops what goes to one pod.
@@ -256,4 +261,69 @@ fn retry_gets_through(lab: &mut Lab) -> Case {
     let expect =
         Expect::degraded("rule-drop").or_without_kprobes(RULE_UNKNOWN).naming(&[&"ufw-user-deny"]);
     case.attempt(web.get(app.target()).noticing_retries(), Slow, expect)
+}
+
+/// iptables-legacy does not say which rule acted, and both of these can have and have before.
+fn two_suspects(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, dns) = lab.dns(&node);
+    let rule = |comment| {
+        format!(
+            "-A FLAKY -p udp -m statistic --mode random --probability 1 \
+             -m comment --comment {comment} --set-counters 3 200 -j DROP"
+        )
+    };
+    let rules =
+        format!(":FLAKY - [0:0]\n-I FORWARD -j FLAKY\n{}\n{}", rule("chaos"), rule("canary"));
+    let expect = Expect::failed("netfilter-drop").naming(&[&"chaos", &"canary"]);
+    Case::fault(lab.iptables(&node, "filter", rules))
+        .attempt(web.lookup(dns.target()), TimesOut, expect.advising(&[&"FLAKY"]))
+        .fix(lab.iptables(&node, "filter", "-F FLAKY"))
+}
+
+/// A case whose fault is `reader` and a rule that queues what goes to one pod.
+fn queueing(lab: &Lab, pod: &Pod, reader: Step) -> (Case, Expect) {
+    let (node, number) = (&lab.nodes[pod.node], queue::NUMBER);
+    let expect = Expect::failed("netfilter-queue-drop").naming(&[&"ask-the-agent"]);
+    if lab.layout.proxy == Proxy::Nftables {
+        let rule = format!(
+            "table inet policies {{\nchain ask {{\ntype filter hook postrouting priority 95\n\
+             {} daddr {} queue num {number} comment \"ask-the-agent\"\n}}\n}}",
+            lab.layout.nft_family(),
+            pod.address
+        );
+        let case = Case::fault([reader, node.nft(rule)]).needs([Feature::NftQueue]);
+        let expect = expect.naming(&[&format!("queue to {number}")]);
+        return (case.fix(node.nft("delete table inet policies")), expect);
+    }
+    let rule = format!(
+        "FORWARD -d {} -m comment --comment ask-the-agent -j NFQUEUE --queue-num {number}",
+        pod.address
+    );
+    let change = |verb| lab.iptables(node, "filter", format!("{verb} {rule}"));
+    let expect = expect.naming(&[&format!("--queue-num {number}")]);
+    (Case::fault([reader, change("-I")]).fix(change("-D")), expect)
+}
+
+fn queue_denies(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((pod, dns), (_, app)) = (lab.dns(&node), lab.app(&node));
+    let agent = Step::action(move |stage| {
+        let queue = sys::within(&node.netns, || Queue::bind(Duration::from_secs(1)))?;
+        stage.keep("policy agent", queue.deny_all());
+        Ok(())
+    });
+    let (case, expect) = queueing(lab, &pod, agent);
+    case.attempt(web.lookup(dns.target()), TimesOut, expect.likely().naming(&[&"dropped it"]))
+        .works(web.get(app.target()))
+}
+
+fn queue_unread(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, app) = lab.app(&node);
+    let (case, expect) = queueing(lab, &pod, Step::NOTHING);
+    case.attempt(web.get(app.target()), TimesOut, expect.naming(&[&"no program reads"]))
 }

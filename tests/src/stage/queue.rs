@@ -1,6 +1,7 @@
-//! Holds packets in a netfilter queue, which makes a race between two of them certain.
+//! The program behind a netfilter queue: one that makes a race certain, or one that denies all.
 
 use std::io::Read;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -14,6 +15,8 @@ const VERDICT: u16 = SUBSYSTEM | 1;
 const CONFIG: u16 = SUBSYSTEM | 2;
 /// The netlink and nfnetlink headers.
 const HEADERS: usize = 20;
+const DROP: u32 = 0;
+const ACCEPT: u32 = 1;
 
 pub struct Queue(Socket);
 
@@ -32,19 +35,37 @@ impl Queue {
 
     /// Waits until `count` packets are held, then lets them go on in the order that they came.
     pub fn release_together(self, count: usize) -> Result<()> {
-        let mut held = Vec::new();
-        for _ in 0..count {
-            let mut message = [0; 4096];
-            let length = (&self.0).read(&mut message)?;
-            ensure!(
-                length > HEADERS + 8 && message[4..6] == PACKET.to_ne_bytes(),
-                "the queue did not bind"
-            );
-            // The first attribute is the packet's header, which starts with its id.
-            held.push(message[HEADERS + 4..HEADERS + 8].to_vec());
-        }
-        let (verdict, accept) = (2, 1_u32.to_be_bytes());
-        held.iter().try_for_each(|id| self.send(VERDICT, verdict, &[&accept, &id[..]].concat()))
+        let held = (0..count).map(|_| self.next_id()).collect::<Result<Vec<_>>>()?;
+        held.iter().try_for_each(|id| self.decide(id, ACCEPT))
+    }
+
+    /// Drops every packet, for as long as the result is kept.
+    pub fn deny_all(self) -> Arc<()> {
+        let kept = Arc::new(());
+        let alive = Arc::downgrade(&kept);
+        std::thread::spawn(move || {
+            while alive.strong_count() > 0 {
+                // Its patience runs out between packets.
+                let _ = self.next_id().and_then(|id| self.decide(&id, DROP));
+            }
+        });
+        kept
+    }
+
+    fn next_id(&self) -> Result<Vec<u8>> {
+        let mut message = [0; 4096];
+        let length = (&self.0).read(&mut message)?;
+        ensure!(
+            length > HEADERS + 8 && message[4..6] == PACKET.to_ne_bytes(),
+            "the queue did not bind"
+        );
+        // The first attribute is the packet's header, which starts with its id.
+        Ok(message[HEADERS + 4..HEADERS + 8].to_vec())
+    }
+
+    fn decide(&self, id: &[u8], verdict: u32) -> Result<()> {
+        let header = 2;
+        self.send(VERDICT, header, &[&verdict.to_be_bytes(), id].concat())
     }
 
     fn send(&self, kind: u16, attribute: u16, value: &[u8]) -> Result<()> {

@@ -118,26 +118,33 @@ pub fn behind_drop<'a>(case: &Case<'a>, trip: &Trip) -> Option<&'a RuleSearch> {
     if let Some((at, site)) = hit(trip, at, Action::Reject) {
         return ask!(case, at.place(), Rule(Box::new(query(at, Action::Reject, Some(site)))));
     }
-    let hooks = hooks_of(at, drop);
     // A site on another hook is left over from earlier in the packet's way.
-    let site =
-        drop.rule.as_ref().filter(|site| site.hook.is_some_and(|hook| hooks.contains(&hook)));
-    let mut asked = query(at, Action::Drop, site);
-    if site.is_none() {
-        let namespace = case.namespace(at.place())?;
-        let name = |index| namespace.ip_link(index).map(|link| CompactString::from(&link.name));
-        asked.input = if drop.arrived_on == 0 {
-            Some(CompactString::default())
-        } else {
-            name(drop.arrived_on)
-        };
-        asked.output = match (&hooks[..], &drop.route) {
-            ([.., Hook::Prerouting | Hook::Input], _) => Some(CompactString::default()),
-            (_, route) => route.as_ref().map(|route| route.device.name.clone()),
-        };
-        asked.hooks = hooks;
-    }
+    let is_on_way = |hook| hooks_of(at, drop).contains(&hook);
+    let asked = match drop.rule.as_ref().filter(|site| site.hook.is_some_and(is_on_way)) {
+        Some(site) => query(at, Action::Drop, Some(site)),
+        None => query_by_route(case, at, drop, Action::Drop)?,
+    };
     ask!(case, at.place(), Rule(Box::new(asked)))
+}
+
+/// The rules that can have sent the packet to the queue at which it was dropped.
+pub fn behind_queue<'a>(case: &Case<'a>) -> Option<&'a RuleSearch> {
+    let (at, drop) = case.drop()?;
+    ask!(case, at.place(), Rule(Box::new(query_by_route(case, at, drop, Action::Queue)?)))
+}
+
+/// With no word from a kprobe, the hooks and devices follow from the packet's route.
+fn query_by_route(case: &Case, at: &Sighting, drop: &Drop, action: Action) -> Option<RuleQuery> {
+    let (namespace, hooks) = (case.namespace(at.place())?, hooks_of(at, drop));
+    let input = match drop.arrived_on {
+        0 => Some(CompactString::default()),
+        index => namespace.ip_link(index).map(|link| CompactString::from(&link.name)),
+    };
+    let output = match (&hooks[..], &drop.route) {
+        ([.., Hook::Prerouting | Hook::Input], _) => Some(CompactString::default()),
+        (_, route) => route.as_ref().map(|route| route.device.name.clone()),
+    };
+    Some(RuleQuery { hooks, input, output, ..query(at, action, None) })
 }
 
 /// For a rule that acts before routing, asked about at a sighting that may be after it.
@@ -239,6 +246,9 @@ pub fn caveats(case: &Case, at: &Sighting, search: &RuleSearch) -> Vec<String> {
         lines.push("the rule that acted has been replaced since; this is its successor".into());
     } else if !search.confirmed && !case.has_probe(at.node, "__nf_conntrack_confirm") {
         lines.push("without kprobes the kernel cannot name the rule; the ruleset was evaluated for this packet".into());
+    }
+    if !search.confirmed && case.drop().is_some_and(|(_, drop)| drop.is_after_queue()) {
+        lines.push("it had been in an NFQUEUE, whose program may have dropped it instead".into());
     }
     let has = |name| search.backends.iter().any(|backend| backend.name() == name);
     if has("iptables-legacy") && search.backends.len() > 1 {

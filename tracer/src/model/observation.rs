@@ -151,6 +151,11 @@ impl Drop {
         matches!(&*self.function, "nf_reinject" | "nfqnl_reinject")
     }
 
+    /// A rule sent it to an NFQUEUE that is full, or that no program reads.
+    pub fn is_before_queue(&self) -> bool {
+        self.function == "nf_queue"
+    }
+
     pub fn is_no_socket(&self) -> bool {
         self.is("NO_SOCKET")
     }

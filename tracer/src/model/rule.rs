@@ -15,6 +15,8 @@ pub enum Action {
     Dnat,
     Snat,
     Notrack,
+    /// Hands the packet to a program in user space.
+    Queue,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -76,6 +76,7 @@ fn event(out: &mut String, event: &Event) {
             Action::Dnat => "DNAT rule",
             Action::Snat => "SNAT rule",
             Action::Notrack => "NOTRACK rule",
+            Action::Queue => "NFQUEUE rule",
         },
         Event::Drop(drop) => {
             let reason = printable(drop.reason.as_deref().unwrap_or("no reason given"));

@@ -81,6 +81,55 @@ pub const POLICY_DROP: Cause = Cause {
     },
 };
 
+pub const QUEUE_DROP: Cause = Cause {
+    name: "netfilter-queue-drop",
+    title: "a rule sent the packet to a netfilter queue, and it died there",
+    happens: "An NFQUEUE rule leaves the verdict to a program, such as a NetworkPolicy agent or an \
+              intrusion filter. That program denied the packet, is not running, or is behind.",
+    evidence: "The queue would not take the packet, which is proven. Or it was dropped on coming \
+               back, where no later rule can have dropped it; that is likely, since conntrack may \
+               have. The finding names the rule that queued it.",
+    remedy: "Find the program in /proc/net/netfilter/nfnetlink_queue, and read its log and policy. \
+             If there is none, start it or remove the rule.",
+    diagnose: queue_drop,
+};
+
+fn queue_drop(case: &Case) -> Option<Draft> {
+    let (at, drop) = case.drop()?;
+    let is_refused = drop.is_before_queue();
+    require(
+        is_refused
+            || drop.is_after_queue() && rules::behind_drop(case, case.trip)?.candidates.is_empty(),
+    )?;
+    let rule = rules::behind_queue(case).and_then(rules::sole);
+    let (headline, fate, advice) = match is_refused {
+        true => (
+            "no program took it from the queue",
+            "that is full or that no program reads",
+            "start the program that serves the queue, or find why it is behind",
+        ),
+        false => (
+            "dropped by the program behind a queue",
+            "whose program dropped it",
+            "allow this traffic in the program behind the queue, which often enforces NetworkPolicies",
+        ),
+    };
+    let summary = format!(
+        "{} was sent in {}{} to a netfilter queue {fate}",
+        case.packet(at),
+        case.place(at.place()),
+        rule.map(|rule| format!(", by {},", rules::name(rule))).unwrap_or_default()
+    );
+    let draft = Draft::new(is_refused, headline, summary)
+        .because(format!("the kernel's account is {}", reasons::source(drop)))
+        .and((!is_refused).then(|| "no rule after the queue can have dropped it".into()))
+        .fix(format!(
+            "{advice}. /proc/net/netfilter/nfnetlink_queue has a line for each queue that is read: its \
+             number, then its reader's netlink port, which is usually a PID"
+        ));
+    Some(rule.into_iter().fold(draft, Draft::blaming))
+}
+
 pub const NETFILTER_DROP: Cause = Cause {
     name: "netfilter-drop",
     title: "netfilter dropped the packet, and the trace cannot single out the rule",
@@ -98,9 +147,6 @@ fn netfilter_drop(case: &Case) -> Option<Draft> {
     let search = rules::behind_drop(case, case.trip);
     let suspects = search.map_or(&[][..], |search| &search.candidates);
     let verdict = match (search, suspects.len()) {
-        (Some(_), 0) if drop.is_after_queue() => {
-            "No rule can have, which leaves the program behind an NFQUEUE".into()
-        }
         (None, _) => "The rules could not be read".into(),
         (_, 0) => "No rule that is there now can have done it".into(),
         (_, count) => format!("Any of {count} rules can have done it"),

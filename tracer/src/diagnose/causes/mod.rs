@@ -49,6 +49,7 @@ pub const IN_ORDER: &[&Cause] = &[
     &filter::RULE_REJECT,
     &filter::RULE_DROP,
     &filter::POLICY_DROP,
+    &filter::QUEUE_DROP,
     &filter::NETFILTER_DROP,
     &tc::DROP,
     // These send a packet astray, to die of something else.
@@ -118,6 +119,7 @@ pub const FAMILIES: &[Family] = &[
             &filter::RULE_DROP,
             &filter::RULE_REJECT,
             &filter::POLICY_DROP,
+            &filter::QUEUE_DROP,
             &filter::NETFILTER_DROP,
             &tc::DROP,
             &tc::REDIRECT,

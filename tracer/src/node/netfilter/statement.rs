@@ -61,7 +61,9 @@ pub enum Statement {
     VerdictMap(Lookup),
     Reject(CompactString),
     Nat(Box<Nat>),
-    /// Ends the chain by handing the packet to a queue or a proxy.
+    /// Ends the chain by handing the packet to a program in user space.
+    Queue(CompactString),
+    /// Ends the chain by handing the packet to a proxy or a device.
     Divert(CompactString),
 }
 

@@ -247,11 +247,18 @@ impl<'a, 'w> Walk<'a, 'w> {
             }
             Statement::Reject(_) => self.hit(Action::Reject, NatRange::default(), *state),
             Statement::Nat(nat) => self.nat(nat, *state, onward)?,
+            Statement::Queue(_) => {
+                self.record(Action::Queue, NatRange::default(), *state);
+                self.pass(*state);
+            }
             Statement::Divert(_) => self.pass(*state),
             _ => {}
         }
-        use Statement::{Divert, Nat, Reject, Verdict, VerdictMap};
-        Ok(matches!(statement, Verdict(_) | VerdictMap(_) | Reject(_) | Nat(_) | Divert(_)))
+        use Statement::{Divert, Nat, Queue, Reject, Verdict, VerdictMap};
+        Ok(matches!(
+            statement,
+            Verdict(_) | VerdictMap(_) | Reject(_) | Nat(_) | Queue(_) | Divert(_)
+        ))
     }
 
     fn verdict(&mut self, verdict: &Verdict, state: State, onward: &mut Onward) -> io::Result<()> {

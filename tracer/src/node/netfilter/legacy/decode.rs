@@ -176,7 +176,7 @@ fn standard_target(code: i32, is_goto: bool, starts: &Starts) -> Option<Statemen
         -1 => Verdict::Drop,
         -2 => Verdict::Accept,
         -5 => Verdict::Return,
-        ..0 => return Some(Statement::Divert("-j QUEUE".into())),
+        ..0 => return Some(Statement::Queue("-j QUEUE".into())),
         _ if is_goto => Verdict::Goto(starts.get(&(code as usize))?.clone()),
         _ => Verdict::Jump(starts.get(&(code as usize))?.clone()),
     }))

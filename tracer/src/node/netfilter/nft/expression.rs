@@ -204,7 +204,11 @@ impl<'a> Decoder<'a> {
                 if meters { Statement::Undecided(text) } else { Statement::Effect(text) }
             }
             "notrack" => Statement::Notrack("notrack"),
-            "queue" | "fwd" => Statement::Divert(name.into()),
+            "queue" => Statement::Queue(match numbered(data) {
+                [first @ Some(_)] => format_compact!("queue to {}", number(first)?),
+                _ => name.into(),
+            }),
+            "fwd" => Statement::Divert(name.into()),
             "dup" | "flow_offload" | "last" => Statement::Effect(name.into()),
             _ => return None,
         })

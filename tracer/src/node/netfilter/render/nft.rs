@@ -129,6 +129,7 @@ impl<'a> Writer<'a> {
             }
             Statement::Undecided(text)
             | Statement::Effect(text)
+            | Statement::Queue(text)
             | Statement::Divert(text)
             | Statement::LoadMark { text, .. } => self.inexact(text),
             Statement::Comment => String::new(),

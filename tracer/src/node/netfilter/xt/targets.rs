@@ -17,7 +17,7 @@ impl Extension<'_> {
     pub fn decode_target(&self) -> Statement {
         let name = || format_compact!("-j {}", self.name);
         match self.name {
-            "NFQUEUE" | "TPROXY" | "SYNPROXY" | "NETMAP" => Statement::Divert(name()),
+            "TPROXY" | "SYNPROXY" | "NETMAP" => Statement::Divert(name()),
             "HMARK" => Statement::LoadMark { bits: u32::MAX, text: name() },
             _ => self.known_target().unwrap_or_else(|| Statement::Effect(name())),
         }
@@ -35,6 +35,9 @@ impl Extension<'_> {
             "CONNMARK" if info.u8(if self.revision < 2 { 12 } else { 14 })? == CONNMARK_RESTORE => {
                 let bits = info.u32(4)? | info.u32(8)?;
                 Statement::LoadMark { bits, text: "-j CONNMARK --restore-mark".into() }
+            }
+            "NFQUEUE" => {
+                Statement::Queue(format_compact!("-j NFQUEUE --queue-num {}", info.u16(0)?))
             }
             "NOTRACK" => Statement::Notrack("-j NOTRACK"),
             "CT" if info.u16(0)? & CT_NOTRACK_ALIAS != 0 => Statement::Notrack("-j NOTRACK"),
