@@ -104,9 +104,8 @@ fn main() -> ExitCode {
         Task::Demo { name, guest } => name.play(guest),
         Task::Test { everything } => test::all(everything),
         Task::Bench { part } => bench::run(part),
-        Task::Scenarios { everything } => {
-            Lab::build().and_then(|lab| matrix::run(&lab, everything))
-        }
+        Task::Scenarios { everything } => Lab::build()
+            .and_then(|lab| matrix::run_in_guests(&lab, matrix::run_here(&lab)?, everything)),
         Task::Lab { args } => scenarios(None, &args),
         Task::Guest { kernel, args } => scenarios(Some(kernel), &args),
         Task::Kubernetes { local, args } => kubernetes::Checks::prepare().and_then(|checks| {

@@ -21,12 +21,12 @@ const FOUNDING: [&str; 5] = [
     "service/no-udp-endpoints/bridged",
 ];
 
-/// These are about files and options rather than probes, so another kernel adds little.
-const KERNEL_ASIDE: [&str; 3] = ["capture/", "cli/", "recording/"];
+/// These try user space rather than the probes, so another kernel adds little.
+const KERNEL_ASIDE: [&str; 5] = ["capture/", "cli/", "healthy/soak/", "probe/", "recording/"];
 
 /// What became of the scenarios on one kernel.
 #[derive(Default)]
-struct Outcome {
+pub struct Outcome {
     passed: BTreeSet<String>,
     failed: BTreeSet<String>,
     skipped: BTreeSet<String>,
@@ -49,10 +49,14 @@ impl Outcome {
     }
 }
 
-pub fn run(lab: &Lab, everything: bool) -> Result<()> {
+pub fn run_here(lab: &Lab) -> Result<Outcome> {
     let here = || Outcome::of("local", |each_line| lab.run_here(&[], each_line));
     let local = phase("scenarios on this kernel", here)?;
     ensure!(local.status == 0, "scenarios failed: {:#?}", local.failed);
+    Ok(local)
+}
+
+pub fn run_in_guests(lab: &Lab, local: Outcome, everything: bool) -> Result<()> {
     let share = |guest| if everything { Vec::new() } else { share(&local, guest) };
     let mut outcomes = phase("scenarios in the guests", || in_guests(lab, share))?;
     outcomes.push(local);

@@ -23,8 +23,11 @@ pub fn all(everything: bool) -> Result<()> {
     let lab = beside(|| phase("tools", tools), || phase("build", Lab::build))?;
     let checks = phase("the release", kubernetes::Checks::prepare)?;
     // That guest keeps one core busy, and its clock does not notice what the other does.
-    beside(|| phase("Kubernetes", || checks.run_in_guest(&[])), || sources_and_packages(&lab))?;
-    matrix::run(&lab, everything)
+    let local = beside(
+        || phase("Kubernetes", || checks.run_in_guest(&[])),
+        || sources_and_packages(&lab).and_then(|()| matrix::run_here(&lab)),
+    )?;
+    matrix::run_in_guests(&lab, local, everything)
 }
 
 /// What the build does not need, and mostly has to be downloaded.

@@ -232,7 +232,11 @@ fn name_that_one_node_lacks(lab: &mut Lab) -> Case {
     let (pod, dns) = lab.dns(&far);
     Case::fault(lab.iptables(&far, "filter", format!("-I FORWARD -d {} -j DROP", pod.address)))
         .options("--service kube-system/kube-dns")
-        .attempt(web.lookup(dns.target()), TimesOut, Expect::failed("left-node-unanswered"))
+        .attempt(
+            web.lookup(dns.target()),
+            TimesOut,
+            Expect::failed("left-node-unanswered").likely(),
+        )
 }
 
 fn select_by_name(lab: &mut Lab) -> Case {

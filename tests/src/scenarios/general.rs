@@ -10,6 +10,7 @@ use super::healthy::everything;
 use super::prelude::*;
 use super::reply::{SharedBridge, shared_bridge};
 use super::service::without_endpoints;
+use crate::stage::{Transcript, poll_until};
 
 pub fn add(all: &mut Catalogue) {
     all.add("general/queue-drop", &[ROUTED, BRIDGED.ipv6()], queue_drop);
@@ -140,6 +141,12 @@ fn soak(lab: &mut Lab) -> Case {
     let (dns, app) = (dns.target(), app.target());
     // Two conversations from one port would be one flow, and ephemeral ports do repeat.
     let echoes = |round: usize| (0..EACH).map(move |n| (1024 + round * EACH + n) as u16);
+    // Flat out, the clients can outrun a tracer that shares their one processor.
+    let mut due = 0;
+    let mut in_step = |client: Client| {
+        due += EACH;
+        client.times(EACH).aside(Works).then(await_results(due))
+    };
     let mut case = Case::healthy();
     for round in 0..ROUNDS {
         let guest = lab.future_pod(&node, &format!("job{round}"));
@@ -149,7 +156,7 @@ fn soak(lab: &mut Lab) -> Case {
         case = case.meanwhile([
             lab.start_pod(&guest),
             lab.await_path(&node, &guest),
-            clients.map(|client| client.times(EACH).aside(Works)).into(),
+            clients.map(&mut in_step).into(),
             echoes(round).map(|port| web.echo_from(port, app, 40).aside(Works)).collect(),
             guest.ping(pod.address).aside(Works),
             lab.await_quiet(&guest),
@@ -159,11 +166,22 @@ fn soak(lab: &mut Lab) -> Case {
     let selector = everything(lab);
     case.drill(move |play| {
         let mut tracer = play.start_tracer(&format!("--json {selector} -- cat"))?;
+        play.stage.keep("results", tracer.stdout.clone());
         play.perform(false)?;
         tracer.close_input();
         let trace = tracer.trace()?;
         play.judge().whole(&trace)?;
         ensure!(trace.count("ok") >= ROUNDS * EACH * 5, "flows are missing: {}", trace.summary);
         Ok(())
+    })
+}
+
+fn await_results(count: usize) -> Step {
+    Step::action(move |stage| {
+        // An untraced run has none.
+        let Ok(results) = stage.with("results", |it: &mut Transcript| Ok(it.clone())) else {
+            return Ok(());
+        };
+        poll_until(&format!("{count} flows are reported"), || Ok(results.line_count() >= count))
     })
 }

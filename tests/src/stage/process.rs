@@ -150,6 +150,10 @@ impl Transcript {
         self.0.0.lock().unwrap().lines.iter().map(|(_, line)| format!("{line}\n")).collect()
     }
 
+    pub fn line_count(&self) -> usize {
+        self.0.0.lock().unwrap().lines.len()
+    }
+
     /// Waits for a line, and tells when it came.
     pub fn await_line(&self, wanted: impl Fn(&str) -> bool) -> Result<Instant> {
         let find = |all: &Lines| all.lines.iter().find(|(_, line)| wanted(line)).map(|(at, _)| *at);

@@ -69,7 +69,8 @@ const REASONS: &[(&[&str], &str, &str)] = &[
 #[rustfmt::skip]
 const FUNCTIONS: &[(&[&str], &str, &str)] = &[
     (&["nf_hook_slow", "nft_do_chain"], "netfilter refused it", "look through `nft list ruleset` and `iptables-legacy-save`"),
-    (&["nf_queue", "nf_reinject", "nfqnl_"], "the program behind an NFQUEUE refused it", "check /proc/net/netfilter/nfnetlink_queue"),
+    (&["nf_queue"], "its NFQUEUE would not take it", "check /proc/net/netfilter/nfnetlink_queue"),
+    (&["nf_reinject", "nfqnl_"], "it was refused in or after an NFQUEUE", "check /proc/net/netfilter/nfnetlink_queue"),
     (&["br_nf_pre_routing_finish"], "it could not be routed after DNAT on a bridge", "check `ip route get` and the forwarding settings"),
     (&["br_", "__br_"], "the bridge would not pass it on", "check the ports' state, MTU, hairpin and isolation with `bridge -d link`"),
     (&["veth_xmit", "__dev_forward_skb", "dev_forward_skb"], "the veth's other end is down, or its MTU is too small", "check `ip link` on both ends"),
