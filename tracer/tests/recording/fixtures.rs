@@ -1,4 +1,4 @@
-//! The founding reports, as the lab recorded them. Every release must read these files.
+//! Recordings that the lab made, most of the founding reports. Every release must read these files.
 
 use std::path::{Path, PathBuf};
 
@@ -49,6 +49,17 @@ fn each_founding_report_gets_its_cause() {
         let failed = output.flows().into_iter().find(|flow| flow["verdict"] == "failed").unwrap();
         assert_eq!(failed["findings"][0]["certainty"], "proven", "{name}");
         assert!(failed["findings"][0].to_string().contains(words), "{name}: {failed}");
+    }
+}
+
+/// The founding reports' observations are all MessagePack, and most of these are not.
+#[test]
+fn observations_in_short_form_are_read() {
+    let output = replay(&fixture("queue-denies"), &["--json"]);
+    assert_eq!(output.outcomes(), ["failed netfilter-queue-drop", "ok"]);
+    let timeline = output.flows()[1]["timeline"].to_string();
+    for words in ["lxcf1c", "to 10.132.196.144:17473", "new conntrack entry", "a listener"] {
+        assert!(timeline.contains(words), "{words} should be in {timeline}");
     }
 }
 
