@@ -28,7 +28,7 @@ pub struct Checks {
 }
 
 impl Checks {
-    pub fn prepare() -> Result<Self> {
+    pub fn prepare(profile: Profile) -> Result<Self> {
         install::packages(&[lab::TOOLS, guest::TOOLS, TOOLS].concat())?;
         let checks = Self { programs: programs()?, built: Scratch::new()? };
         let built = &checks.built.0;
@@ -36,7 +36,7 @@ impl Checks {
         fs::copy(paths::target().join("debug").join(PROGRAM), built.join(PROGRAM))?;
 
         // The checks use what a user would download.
-        let dist = dist::build(Profile::Dev, Arch::HOST, built)?;
+        let dist = dist::build(profile, Arch::HOST, built)?;
         command("sha256sum").arg("--check").arg(dist.checksums).current_dir(built).read()?;
         command("tar")
             .args(["--strip-components=1", "-xf"])

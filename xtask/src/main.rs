@@ -108,9 +108,13 @@ fn main() -> ExitCode {
             .and_then(|lab| matrix::run_in_guests(&lab, matrix::run_here(&lab)?, everything)),
         Task::Lab { args } => scenarios(None, &args),
         Task::Guest { kernel, args } => scenarios(Some(kernel), &args),
-        Task::Kubernetes { local, args } => kubernetes::Checks::prepare().and_then(|checks| {
-            if local { checks.run_here(&args) } else { checks.run_in_guest(&args) }
-        }),
+        Task::Kubernetes { local, args } => {
+            let is_measuring = args.iter().any(|arg| arg == "--scale");
+            let profile = if is_measuring { Profile::Release } else { Profile::Dev };
+            kubernetes::Checks::prepare(profile).and_then(|checks| {
+                if local { checks.run_here(&args) } else { checks.run_in_guest(&args) }
+            })
+        }
         Task::Dist { arch, dev, boot } => {
             let profile = if dev { Profile::Dev } else { Profile::Release };
             dist::release(profile, arch.unwrap_or(Arch::HOST), boot)

@@ -21,7 +21,7 @@ pub fn all(everything: bool) -> Result<()> {
     kubernetes::check_source_of_tools()?;
     phase("format", format)?;
     let lab = beside(|| phase("tools", tools), || phase("build", Lab::build))?;
-    let checks = phase("the release", kubernetes::Checks::prepare)?;
+    let checks = phase("the release", || kubernetes::Checks::prepare(Profile::Dev))?;
     // That guest keeps one core busy, and its clock does not notice what the other does.
     let local = beside(
         || phase("Kubernetes", || checks.run_in_guest(&[])),

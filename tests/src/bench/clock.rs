@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::SELECTIONS;
 use super::rig::{Action, Rig};
-use crate::stage::Process;
+use super::{SELECTIONS, megabytes};
 
 const PODS: u8 = 250;
 const STARTS: usize = 5;
@@ -41,13 +40,13 @@ pub fn run(svctrace: &Path) -> Result<()> {
         let tracer = start()?;
         for span in [SHORT_RUN, 9 * SHORT_RUN] {
             let rate = rig.with_lookups(|lookup| load(lookup, RATE, span))?;
-            let megabytes = memory(&tracer, svctrace)? / 1_000_000;
+            let megabytes = megabytes(&tracer)?;
             println!("  {span:?} at {rate:.0} exchanges a second: {megabytes} MB");
         }
         println!("    {}", rig.totals(tracer)?);
 
         let tracer = start()?;
-        let (rate, megabytes) = (flat_out()?, memory(&tracer, svctrace)? / 1_000_000);
+        let (rate, megabytes) = (flat_out()?, megabytes(&tracer)?);
         println!("  flat out at {rate:.0} exchanges a second: {megabytes} MB");
         println!("    {}", rig.totals(tracer)?);
     }
@@ -71,17 +70,4 @@ fn load(lookup: &Action, rate: u32, span: Duration) -> Result<f64> {
 fn median(mut times: Vec<Duration>) -> Duration {
     times.sort();
     times[times.len() / 2]
-}
-
-/// In bytes: the heap and stacks, the BPF maps and programs, and the whole executable.
-fn memory(tracer: &Process, svctrace: &Path) -> Result<u64> {
-    let sum = |text: &str, key: &str| -> u64 {
-        let values = text.lines().filter_map(|line| line.strip_prefix(key));
-        values.filter_map(|value| value.trim_end_matches("kB").trim().parse::<u64>().ok()).sum()
-    };
-    let folder = Path::new("/proc").join(tracer.id().to_string());
-    let descriptors = fs::read_dir(folder.join("fdinfo"))?.flatten();
-    let details: String = descriptors.filter_map(|it| fs::read_to_string(it.path()).ok()).collect();
-    let heap = 1024 * sum(&fs::read_to_string(folder.join("status"))?, "RssAnon:");
-    Ok(heap + sum(&details, "memlock:") + svctrace.metadata()?.len())
 }

@@ -1,12 +1,13 @@
 //! svctrace's memory beside a large cluster.
 
-use std::fs;
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::{Value, json};
+use svctrace_lab::bench::megabytes;
 use svctrace_lab::plan::nth;
-use svctrace_lab::stage::Process;
+use svctrace_lab::stage::{Process, output_of, sys};
 
 use crate::objects::{self, object};
 use crate::world::World;
@@ -51,17 +52,22 @@ pub fn measure(world: &World) -> Result<()> {
         world.api.create(&(first..first + 100).flat_map(application).collect::<Vec<Value>>())?;
     }
     let peak = |options: &str| {
-        let tracer = world.svctrace(&format!("trace --port 53 {} {options}", world.fence()))?;
+        let tracer = world.svctrace(&format!("trace {} {options}", world.fence()))?;
         tracer.await_tracing()?;
-        std::thread::sleep(Duration::from_secs(30));
-        let status = fs::read_to_string(format!("/proc/{}/status", tracer.id()))?;
-        let line = status.lines().find(|line| line.starts_with("VmHWM:")).context("no VmHWM")?;
-        let megabytes = line.split_whitespace().nth(1).unwrap_or_default().parse::<u64>()? / 1024;
-        print!("{}", tracer.stderr.text());
-        anyhow::Ok(megabytes)
+        let mut most = 0;
+        for _ in 0..300 {
+            most = most.max(megabytes(&tracer)?);
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        anyhow::Ok((most, tracer))
     };
-    let (without, with) = (peak("--no-kube")?, peak("")?);
-    println!("Peak resident memory: {with} MB, and {without} MB with --no-kube");
+    let without = peak("--no-kube")?.0;
+    let (with, tracer) = peak("")?;
+    println!("Memory at its highest: {with} MB, and {without} MB with --no-kube");
+    // The last Service has its name only if the lists were read to their ends.
+    let last = SocketAddr::new(world.address(300 + SERVICES - 1), 80).to_string();
+    sys::within(&world.web.netns, || output_of(&["curl", "--max-time", "2", &last], ""))?;
+    tracer.stdout.await_line(|line| line.contains(&format!("application-{}", SERVICES - 1)))?;
     ensure!(with < LIMIT_MB, "that is over {LIMIT_MB} MB");
     Ok(())
 }
