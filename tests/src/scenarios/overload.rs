@@ -19,6 +19,7 @@ use crate::stage::{DEADLINE, Process, poll_until, sys};
 const TINY_RING: &str = "--json --ring-size 65536 --timeout 2s -- cat";
 
 pub fn add(all: &mut Catalogue) {
+    all.add("overload/idle-memory", &[ROUTED], idle_memory);
     all.add("overload/stopped-reader", &[ROUTED], stopped_reader);
     all.add("overload/failure-in-a-flood", &[ROUTED], failure_in_a_flood);
     all.add("overload/reply-lost-in-a-full-ring", &[ROUTED], reply_lost_in_a_full_ring);
@@ -229,4 +230,16 @@ fn blocked_pipe(play: &Play) -> Result<()> {
         trace.summary
     );
     ensure_honest(&trace.flows)
+}
+
+/// What the start needed must be given back, to leave room for a large cluster's names.
+fn idle_memory(_: &mut Lab) -> Case {
+    Case::healthy().drill(|play| {
+        let tracer = play.start_tracer("--port 53")?;
+        let status = std::fs::read_to_string(format!("/proc/{}/status", tracer.id()))?;
+        let heap = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+        let kilobytes: u32 = heap.unwrap_or_default().trim_end_matches("kB").trim().parse()?;
+        ensure!(kilobytes < 20_000, "an idle tracer's heap is {kilobytes} kB");
+        Ok(())
+    })
 }

@@ -111,6 +111,10 @@ pub struct Capture {
 
 impl Capture {
     pub fn start(namespaces: Arc<Namespaces>, options: &Options) -> Result<Self, Error> {
+        Self::attach(namespaces, options).inspect(|_| release_free_memory())
+    }
+
+    fn attach(namespaces: Arc<Namespaces>, options: &Options) -> Result<Self, Error> {
         check_capabilities()?;
         let module_names = layout::loaded_modules();
         let (base, modules) = (layout::read_base()?, layout::read_modules(&module_names));
@@ -274,6 +278,9 @@ impl Capture {
             Array::<_, ModuleLayout>::try_from(map_mut(&mut self.ebpf, ".data.modules")?)?;
         shared.set(0, self.decoder.modules, 0)?;
         probes::attach_kprobes(&mut self.ebpf, &btf, known, probes, &mut self.coverage);
+        drop(btf);
+        drop((base, modules));
+        release_free_memory();
         Ok(())
     }
 }
@@ -282,6 +289,11 @@ impl Drop for Capture {
     fn drop(&mut self) {
         self.attached.detach();
     }
+}
+
+/// Parsing BTF takes over 30 MB, which the allocator would keep for as long as little else is freed.
+fn release_free_memory() {
+    mimalloc::collect(true);
 }
 
 /// The names of this kernel's drop reasons.
