@@ -6,7 +6,7 @@ use std::process::Command;
 
 use super::{in_package, svctrace};
 
-/// The recordings of the founding reports, a file for each node.
+/// The recordings that the lab made, a file for each node.
 pub fn fixtures() -> BTreeMap<String, Vec<PathBuf>> {
     let mut reports = BTreeMap::<_, Vec<_>>::new();
     for file in in_package("tests/recording/fixtures").read_dir().unwrap().map(Result::unwrap) {
