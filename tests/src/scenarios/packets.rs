@@ -14,7 +14,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("packets/vlan", &[remote], vlan);
     all.add("packets/ip-options", &[ROUTED, ROUTED.ipv6()], ip_options);
     all.add("crowded/fragments", &[BRIDGED.ipv6()], |lab| fragments(crowded(lab)));
-    all.add("crowded/segmentation-offload", &[BRIDGED, ROUTED], |lab| {
+    all.add("crowded/segmentation-offload", &[BRIDGED, ROUTED, ROUTED.vxlan()], |lab| {
         segmentation_offload(crowded(lab))
     });
 }
