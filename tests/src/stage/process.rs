@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
 use super::sys;
@@ -82,11 +83,15 @@ impl Process {
         self.child.id()
     }
 
+    /// After SIGSTOP, returns once no thread of the program runs.
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        kill(Pid::from_raw(self.id() as i32), signal)?;
+        let pid = Pid::from_raw(self.id() as i32);
+        kill(pid, signal)?;
         if signal == Signal::SIGSTOP {
-            let status = format!("/proc/{}/status", self.id());
-            poll_until("it stops", || Ok(std::fs::read_to_string(&status)?.contains("(stopped)")))?;
+            // Threads stop one by one, and only the parent is told when the last has.
+            let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+            let status = waitid(Id::Pid(pid), flags)?;
+            ensure!(matches!(status, WaitStatus::Stopped(..)), "it did not stop: {status:?}");
         }
         Ok(())
     }
