@@ -93,6 +93,7 @@ fn iptables_rules() {
         ),
         ("-p udp -m multiport --dports 22,50:60,443 -j DROP", "50:", "54:"),
         ("-p icmp -m icmp --icmp-type 8 -j DROP", "8", "0"),
+        ("-p icmp -m icmp --icmp-type 8/0 -j DROP", "8/0", "3/4"),
         ("-m conntrack --ctstate NEW,RELATED --ctorigdstport 53 -j DROP", "53", "54"),
         ("-m conntrack ! --ctstate ESTABLISHED -j DROP", "ESTABLISHED", "NEW"),
         ("-m state --state NEW -j DROP", "NEW", "INVALID"),

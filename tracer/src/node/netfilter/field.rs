@@ -37,6 +37,10 @@ pub enum Field {
     IcmpType {
         v6: bool,
     },
+    /// Both bytes, as iptables tests them. The code is never known.
+    IcmpTypeAndCode {
+        v6: bool,
+    },
     DeviceName(Side),
     DeviceIndex(Side),
     Mark,
@@ -104,6 +108,7 @@ impl Field {
             Self::Address { v6: true, .. } | Self::OriginalAddress { v6: true, .. } => 16,
             Self::DeviceName(_) => 16,
             Self::Port(_) | Self::OriginalPort(_) | Self::EtherType => 2,
+            Self::IcmpTypeAndCode { .. } => 2,
             Self::Protocol | Self::NextHeader { .. } | Self::Family => 1,
             Self::TcpFlags | Self::IcmpType { .. } => 1,
             Self::Payload { len, .. } => usize::from(len).min(16),

@@ -104,6 +104,9 @@ impl<'a> Packet<'a> {
             Field::EtherType => Bits::of(Some(if is_v6 { 0x86dd } else { 0x0800u16 })),
             Field::TcpFlags => Bits::of(query.tcp_flags),
             Field::IcmpType { .. } => Bits::of(query.icmp_type),
+            Field::IcmpTypeAndCode { .. } => {
+                Bits::of(query.icmp_type.map(|kind| u16::from(kind) << 8)).forgetting(0xff)
+            }
             Field::DeviceName(Side::Input) => self.input.name,
             Field::DeviceName(Side::Output) => self.output.name,
             Field::DeviceIndex(Side::Input) => self.input.index,

@@ -140,6 +140,10 @@ impl Arguments {
         let Test { field, negated, mask, low, high } = *test;
         let upper = |names, bits| names::flags(names, bits).to_uppercase().replace('-', "_");
         let range = || span((low, high), ':');
+        let icmp = |v6, value| match v6 {
+            true => ("icmp6", negated, "--icmpv6-type", value),
+            false => ("icmp", negated, "--icmp-type", value),
+        };
         // "Any of these bits" is stored as "not none of them".
         let (module, negated, option, value) = match field {
             Field::Port(end) => {
@@ -156,8 +160,8 @@ impl Arguments {
                 let option = by_end(end, "--src-range", "--dst-range");
                 ("iprange", negated, option, format!("{}-{}", address(low, v6), address(high, v6)))
             }
-            Field::IcmpType { v6: false } => ("icmp", negated, "--icmp-type", range()),
-            Field::IcmpType { v6: true } => ("icmp6", negated, "--icmpv6-type", range()),
+            Field::IcmpType { v6 } => icmp(v6, range()),
+            Field::IcmpTypeAndCode { v6 } => icmp(v6, format!("{}/{}", low >> 8, low & 0xff)),
             Field::Mark if mask == field.full_mask() => {
                 ("mark", negated, "--mark", format!("{low:#x}"))
             }

@@ -143,6 +143,7 @@ pub fn nft_field(field: Field, protocol: Option<u8>) -> String {
         Field::EtherType => "meta protocol".into(),
         Field::TcpFlags => "tcp flags".into(),
         Field::IcmpType { v6 } => if v6 { "icmpv6 type" } else { "icmp type" }.into(),
+        Field::IcmpTypeAndCode { .. } => "@th,0,16".into(),
         Field::DeviceName(side) => by_side(side, "iifname", "oifname").into(),
         Field::DeviceIndex(side) => by_side(side, "iif", "oif").into(),
         Field::Mark => "meta mark".into(),

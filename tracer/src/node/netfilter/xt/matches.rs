@@ -177,15 +177,18 @@ impl Conditions<'_> {
     fn icmp(&mut self) -> Option<()> {
         const ANY_TYPE: u8 = 0xff;
         let [kind, first_code, last_code, inverted] = self.info.array(0)?;
-        let any_code = (first_code, last_code) == (0, 0xff);
-        if kind == ANY_TYPE && !self.v6 {
-            return (inverted == 0).then_some(());
+        let (v6, negated) = (self.v6, inverted != 0);
+        if kind == ANY_TYPE && !v6 {
+            return (!negated).then_some(());
         }
-        if any_code || inverted == 0 {
-            let field = Field::IcmpType { v6: self.v6 };
-            self.test(Test::range(field, kind.into(), kind.into(), inverted != 0));
-        }
-        any_code.then_some(())
+        let (field, value) = match (first_code, last_code) {
+            (0, 0xff) => (Field::IcmpType { v6 }, kind.into()),
+            (code, last) if code == last => {
+                (Field::IcmpTypeAndCode { v6 }, u16::from_be_bytes([kind, code]).into())
+            }
+            _ => return None,
+        };
+        self.test(Test::range(field, value, value, negated))
     }
 
     fn limit(&mut self) -> Option<()> {
