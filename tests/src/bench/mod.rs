@@ -34,13 +34,10 @@ const SELECTIONS: [(&str, &[&str]); 2] =
 
 /// The heap and stacks, the BPF maps and programs, and the whole executable.
 pub fn megabytes(tracer: &Process) -> Result<u64> {
-    let sum = |text: &str, key: &str| -> u64 {
-        let values = text.lines().filter_map(|line| line.strip_prefix(key));
-        values.filter_map(|value| value.trim_end_matches("kB").trim().parse::<u64>().ok()).sum()
-    };
     let folder = Path::new("/proc").join(tracer.id().to_string());
     let descriptors = fs::read_dir(folder.join("fdinfo"))?.flatten();
     let details: String = descriptors.filter_map(|it| fs::read_to_string(it.path()).ok()).collect();
-    let heap = 1024 * sum(&fs::read_to_string(folder.join("status"))?, "RssAnon:");
-    Ok((heap + sum(&details, "memlock:") + folder.join("exe").metadata()?.len()) / 1_000_000)
+    let locked = details.lines().filter_map(|line| line.strip_prefix("memlock:"));
+    let bpf: u64 = locked.filter_map(|bytes| bytes.trim().parse::<u64>().ok()).sum();
+    Ok((tracer.anonymous_memory()? + bpf + folder.join("exe").metadata()?.len()) / 1_000_000)
 }

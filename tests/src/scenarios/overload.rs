@@ -235,11 +235,8 @@ fn blocked_pipe(play: &Play) -> Result<()> {
 /// What the start needed must be given back, to leave room for a large cluster's names.
 fn idle_memory(_: &mut Lab) -> Case {
     Case::healthy().drill(|play| {
-        let tracer = play.start_tracer("--port 53")?;
-        let status = std::fs::read_to_string(format!("/proc/{}/status", tracer.id()))?;
-        let heap = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
-        let kilobytes: u32 = heap.unwrap_or_default().trim_end_matches("kB").trim().parse()?;
-        ensure!(kilobytes < 20_000, "an idle tracer's heap is {kilobytes} kB");
+        let heap = play.start_tracer("--port 53")?.anonymous_memory()?;
+        ensure!(heap < 20_000_000, "an idle tracer's heap is {heap} bytes");
         Ok(())
     })
 }

@@ -83,6 +83,14 @@ impl Process {
         self.child.id()
     }
 
+    /// The bytes of its heap and stacks.
+    pub fn anonymous_memory(&self) -> Result<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+        let kilobytes = line.context("it has exited")?.trim_end_matches("kB").trim();
+        Ok(1024 * kilobytes.parse::<u64>()?)
+    }
+
     /// After SIGSTOP, returns once no thread of the program runs.
     pub fn signal(&self, signal: Signal) -> Result<()> {
         let pid = Pid::from_raw(self.id() as i32);
