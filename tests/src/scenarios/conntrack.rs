@@ -2,20 +2,27 @@
 
 use std::net::{SocketAddr, TcpStream};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use socket2::{Domain, Socket, Type};
 
 use super::filter::RULE_UNKNOWN;
 use super::prelude::*;
 use crate::client::{connect, http_get};
+use crate::judge::{Trace, flows_of};
 use crate::stage::queue::{self, Queue};
 use crate::stage::{DEADLINE, sys};
+
+const ON: [u8; 4] = 1_i32.to_ne_bytes();
 
 pub fn add(all: &mut Catalogue) {
     all.add("conntrack/table-full", &[ROUTED, BRIDGED.ipv6()], table_full);
     all.add("conntrack/no-free-port", &[ROUTED], no_free_port);
+    all.add("conntrack/no-free-port-udp", &[ROUTED], no_free_port_udp);
+    all.add("conntrack/no-free-port-tcp", &[BRIDGED], no_free_port_tcp);
+    all.add("conntrack/port-held-from-before", &[ROUTED], port_held_from_before);
     all.add("conntrack/insert-race", &[ROUTED], insert_race);
     all.add("healthy/resolved-clash", &[ROUTED], resolved_clash);
+    all.add("healthy/port-reused", &[ROUTED], port_reused);
 }
 
 /// Established connections fill it, since any other entry would be evicted to make room.
@@ -40,22 +47,81 @@ fn table_full(lab: &mut Lab) -> Case {
         .machine_wide(set(65_536))
 }
 
-/// Source NAT has one port to give, and another pod's flow has it.
-fn no_free_port(lab: &mut Lab) -> Case {
+/// Source NAT has one port to give, and the first pod's flow will have it.
+struct OnePort {
+    first: Pod,
+    second: Pod,
+    case: Case,
+    expect: Expect,
+}
+
+fn one_port(lab: &mut Lab, protocol: Protocol) -> OnePort {
     let node = lab.first_node();
     let (first, second) = (lab.pod(&node, "first"), lab.pod(&node, "second"));
-    lab.given(lab.outside.serve(Server::Dnsmasq, 53));
-    let (upstream, port) = (lab.outside.at(53), lab.dice.port());
-    let rule = format!("POSTROUTING -o {} -p udp -j MASQUERADE --to-ports {port}", node.device);
-    let expect = Expect::failed("conntrack-clash").or_without_kprobes(RULE_UNKNOWN).naming(&[
-        &first.address,
-        &second.address,
-        &node.at(port),
-    ]);
-    Case::fault(lab.iptables(&node, "nat", format!("-I {rule}")))
-        .works(first.lookup(upstream))
-        .attempt(second.lookup(upstream), TimesOut, expect)
+    let port = lab.dice.port();
+    let rule =
+        format!("POSTROUTING -o {} -p {protocol} -j MASQUERADE --to-ports {port}", node.device);
+    let expect = Expect::failed("conntrack-clash")
+        .or_without_kprobes(RULE_UNKNOWN)
+        .naming(&[&first.address, &node.at(port)]);
+    let case = Case::fault(lab.iptables(&node, "nat", format!("-I {rule}")))
         .fix(lab.iptables(&node, "nat", format!("-D {rule}")))
+        .check(keeps_rivals_apart);
+    OnePort { first, second, case, expect }
+}
+
+/// Both flows have one tuple after NAT. The drop belongs to one, and every reply to the other.
+fn keeps_rivals_apart(trace: &Trace) -> Result<()> {
+    for flow in &trace.flows {
+        let has = |key, value| flow.timeline.iter().any(|step| step[key] == value);
+        ensure!(!(has("event", "dropped") && has("direction", "reply")), "{}", flow.details());
+    }
+    Ok(())
+}
+
+fn no_free_port(lab: &mut Lab) -> Case {
+    let OnePort { first, second, case, expect } = one_port(lab, Udp);
+    lab.given(lab.outside.serve(Server::Dnsmasq, 53));
+    let upstream = lab.outside.at(53);
+    let expect = expect.naming(&[&second.address]);
+    case.works(first.lookup(upstream)).attempt(second.lookup(upstream), TimesOut, expect)
+}
+
+fn outside_app(lab: &mut Lab) -> SocketAddr {
+    let server = lab.outside.at(lab.dice.port());
+    lab.given(lab.outside.serve(Server::App, server.port()));
+    server
+}
+
+/// No DNS id tells these apart. The third must be told of the first, which holds the port.
+fn no_free_port_udp(lab: &mut Lab) -> Case {
+    let OnePort { first, second, case, expect } = one_port(lab, Udp);
+    let (server, third) = (outside_app(lab), lab.pod(&lab.first_node(), "third"));
+    case.options(format!("--port {}", server.port()))
+        .works(first.echo(server))
+        .attempt(second.echo(server), TimesOut, expect.clone().naming(&[&second.address]))
+        .attempt(third.echo(server), TimesOut, expect.not_blaming(&[&second.address]))
+}
+
+/// The first connection goes on being answered while the second waits.
+fn no_free_port_tcp(lab: &mut Lab) -> Case {
+    let OnePort { first, second, case, expect } = one_port(lab, Tcp);
+    let server = outside_app(lab);
+    case.options(format!("--port {}", server.port()))
+        .meanwhile(first.open_connection(server))
+        .attempt(second.get(server), TimesOut, expect)
+        .works(first.get_again(server, 5))
+}
+
+/// The port's holder opened its connection before the trace, so only its packets are seen.
+fn port_held_from_before(lab: &mut Lab) -> Case {
+    let OnePort { first, second, mut case, .. } = one_port(lab, Tcp);
+    let server = outside_app(lab);
+    case.fault = case.fault.map(|rule| rule.then(first.open_connection(server)));
+    let expect = Expect::failed("conntrack-clash").or_without_kprobes(RULE_UNKNOWN);
+    case.options(format!("--port {}", server.port()))
+        .attempt(second.get(server), TimesOut, expect)
+        .meanwhile(first.get_again(server, 5).aside(Works))
 }
 
 /// Holds new flows' packets after NAT has chosen their tuples and before these are inserted.
@@ -71,8 +137,8 @@ fn queue_new_flows(node: &Node) -> Step {
 fn insert_race(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let (winner, loser) = (lab.pod(&node, "winner"), lab.pod(&node, "loser"));
-    let (server, ports) = (lab.outside.at(lab.dice.port()), [lab.dice.port(), lab.dice.port()]);
-    lab.given([lab.outside.serve(Server::App, server.port()), queue_new_flows(&node)]);
+    let (server, ports) = (outside_app(lab), [lab.dice.port(), lab.dice.port()]);
+    lab.given(queue_new_flows(&node));
     let expect = Expect::degraded("conntrack-clash").or_without_kprobes(RULE_UNKNOWN).naming(&[
         &winner.address,
         &loser.address,
@@ -80,6 +146,7 @@ fn insert_race(lab: &mut Lab) -> Case {
     ]);
     let fix = format!("-I CNI-MASQ -o {} -j MASQUERADE --random-fully", node.device);
     let (fix, from) = (lab.iptables(&node, "nat", fix), loser.clone());
+    let (rival, shared) = (loser.get(server), node.at(ports[0]));
     let race = Client::new(&from, Tcp, server, "two pods connecting at once", move |turn: Turn| {
         let queue = sys::within(&node.netns, || Queue::bind(turn.patience))?;
         let port = ports[usize::from(turn.mended)];
@@ -96,6 +163,13 @@ fn insert_race(lab: &mut Lab) -> Case {
         .needs([Feature::NftQueue])
         .options(format!("--port {}", server.port()))
         .attempt(race.noticing_retries(), Slow, expect)
+        .check(move |trace| {
+            let flows = flows_of(&rival, trace);
+            let details: String = flows.iter().map(|flow| flow.details()).collect();
+            let shared = format!(r#""dst":"{shared}""#);
+            ensure!(!details.contains(&shared), "it has the winner's replies: {details}");
+            Ok(())
+        })
         .fix(fix)
 }
 
@@ -129,4 +203,29 @@ fn resolved_clash(lab: &mut Lab) -> Case {
             Ok(Works)
         });
     Case::healthy().needs([Feature::NftQueue]).works(race)
+}
+
+/// The server still holds a connection from the client's port, and meets the SYN with that one's
+/// acknowledgement. The client resets it and opens again at once.
+fn port_reused(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, port) = (lab.pod(&node, "web"), lab.dice.port());
+    let target = lab.app(&node).1.target();
+    let open = {
+        let web = web.clone();
+        move || -> Result<_> {
+            let stream = begin_connecting(&web, port, target)?;
+            stream.set_read_timeout(Some(DEADLINE))?;
+            Ok((http_get(&stream, 5)?, stream))
+        }
+    };
+    let vanish = {
+        let open = open.clone();
+        // A socket that is being repaired closes without a word.
+        let repair = |socket| sys::set_option(socket, libc::SOL_TCP, libc::TCP_REPAIR, &ON);
+        Step::action(move |_| repair(open()?.1))
+    };
+    lab.given(vanish);
+    let again = move |_: Turn| Ok(open()?.0);
+    Case::healthy().works(Client::new(&web, Tcp, target, "connects from the same port", again))
 }

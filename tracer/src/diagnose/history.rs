@@ -20,7 +20,7 @@ pub struct Brief {
     pub asked: Tuple,
     /// The request's addresses where it was last seen.
     pub sent: Tuple,
-    /// The reply addresses of its conntrack entry.
+    /// The reply addresses of its conntrack entry, unless that died with the request.
     pub expected_reply: Option<Tuple>,
     pub was_answered: bool,
     /// The outer addresses of the tunnel that the request took.
@@ -51,6 +51,7 @@ impl Brief {
                 .iter()
                 .rev()
                 .find_map(Sighting::conntrack)
+                .filter(|it| it.is_confirmed() || request.fatal_drop().is_none())
                 .map(|it| it.reply),
             was_answered: judge::is_answered(flow),
             tunnel: outer.map(|outer| (outer.src.ip(), outer.dst.ip())),

@@ -130,11 +130,13 @@ impl Tracker {
             };
             get(Role::Request).or_else(|| get(Role::Reply))
         };
-        let original = at
-            .conntrack()
-            .filter(|_| at.packet.icmp_error().is_none())
-            .map(|entry| if entry.is_reply { entry.reply } else { entry.original });
-        [Some(packet.tuple), original].into_iter().flatten().find_map(|tuple| match packet.dns() {
+        // The entry's first addresses come first, since two flows may have the same ones after NAT.
+        let entry = at.conntrack().filter(|_| at.packet.icmp_error().is_none());
+        let before_nat =
+            entry.map(|it| if it.is_reply { it.original.reversed() } else { it.original });
+        let as_sent = entry.filter(|it| it.is_reply).map(|it| it.reply);
+        let mut tuples = [before_nat, Some(packet.tuple), as_sent].into_iter().flatten();
+        tuples.find_map(|tuple| match packet.dns() {
             None => look_up(tuple, None),
             Some(dns) => look_up(tuple, Some(dns.id))
                 .or_else(|| look_up(tuple, None).filter(|(id, _)| !self.flows[id].flow.is_dns)),
@@ -336,6 +338,7 @@ impl Tracked {
                 .is_some_and(|known| (known.original, known.reply) == (entry.original, entry.reply))
         };
         let is_unchanged = Arc::ptr_eq(&trip.latest().packet, &sighting.packet)
+            && trip.latest().conntrack().is_none_or(Conntrack::owns_its_source)
             && sighting.conntrack().is_none_or(has_entry)
             && continues(trip, sighting, trip.fingerprint);
         is_unchanged.then_some(trip)
@@ -373,6 +376,9 @@ impl Tracked {
                 continue;
             }
             is_new = true;
+            if at.conntrack().is_some_and(|it| !it.owns_its_source() && it.original != tuple) {
+                continue;
+            }
             self.tuples.push(request);
             index.add(Key::conversation(at, protocol, request, dns_id), id, &mut self.keys);
             index.add(Key::client(at, protocol, request.src, dns_id), id, &mut self.keys);

@@ -247,6 +247,11 @@ impl Conntrack {
     pub fn translates_source(&self) -> bool {
         self.original.src != self.reply.dst
     }
+
+    /// The source that NAT has chosen may prove to be another flow's, until the entry is confirmed.
+    pub fn owns_its_source(&self) -> bool {
+        self.is_confirmed() || !self.translates_source()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -93,6 +93,21 @@ fn a_trace_that_ends_before_the_answer_is_due_cannot_tell() {
 }
 
 #[test]
+fn the_acknowledgement_of_another_connection_does_not_answer_a_syn() {
+    const CLIENT: &str = "10.244.1.3:50000";
+    for stray in [1 << 12, 1 << 30, 3 << 30] {
+        let syn = |at| (at, Event::Transmit, tcp(CLIENT, SERVICE, 100, None, &[]));
+        let ack = |at, number| (at, Event::Receive, tcp(SERVICE, CLIENT, 7, Some(number), &[]));
+        let verdicts =
+            |packets| Vec::from_iter(reports(&capture(7, packets)).iter().map(|it| it.verdict));
+        let unanswered = vec![syn(0), ack(1, stray), syn(1000)];
+        let delayed = [unanswered.clone(), vec![ack(1001, 101)]].concat();
+        assert_eq!(verdicts(unanswered), [Verdict::Failed], "{stray}");
+        assert_eq!(verdicts(delayed), [Verdict::Degraded], "{stray}");
+    }
+}
+
+#[test]
 fn lost_events_make_only_the_flows_that_they_touch_unknown() {
     let mut entries = capture(
         7,

@@ -47,10 +47,12 @@ pub fn waits(flow: &Flow, side: Option<&ClientSide>) -> Vec<Wait> {
             // Any progress past its first byte counts: a resent segment may be cut differently.
             let covers =
                 |&&(ack, _): &&(u32, Timestamp)| is_at_or_after(ack, tcp.seq.wrapping_add(1));
-            let acked =
-                acks[trip.role.opposite() as usize].iter().rfind(covers).map(|&(_, time)| time);
-            // A capture may hold one direction only.
-            let acked = acked.or(client_went_on.filter(|_| tcp.is_opening()));
+            let acked = if tcp.is_opening() {
+                // A capture may hold one direction only.
+                accepted(flow, side, at).or(client_went_on)
+            } else {
+                acks[trip.role.opposite() as usize].iter().rfind(covers).map(|&(_, time)| time)
+            };
             let after = trip.answered_after.or(acked.map(|time| time - trip.began()));
             waits[at] = after.map_or(Wait::Open, Wait::Answered);
         }
@@ -63,6 +65,21 @@ pub fn waits(flow: &Flow, side: Option<&ClientSide>) -> Vec<Wait> {
         }
     }
     waits
+}
+
+/// When this very SYN was acknowledged. An older connection on its ports sends any number.
+fn accepted(flow: &Flow, side: Option<&ClientSide>, at: usize) -> Option<Timestamp> {
+    let syn = &flow.trips[at];
+    let first_byte = syn.tcp()?.seq.wrapping_add(1);
+    let accepts = |tcp: &Tcp| {
+        tcp.has(Tcp::ACK)
+            && !tcp.has(Tcp::RST)
+            && tcp.ack.wrapping_sub(first_byte) <= data_length(syn)
+    };
+    let mut answers = flow.trips[at + 1..].iter().filter(|trip| trip.role != syn.role);
+    let answer =
+        answers.find(|trip| trip.tcp().is_some_and(accepts) && is_sound(flow, side, trip))?;
+    Some(answer.last().time)
 }
 
 /// The later sendings of the same segment.
