@@ -36,6 +36,8 @@ struct Tracked {
     /// Of recent trips, whose addresses NAT may still change.
     packet_keys: Vec<Key>,
     tuples: Vec<Tuple>,
+    /// NAT has given its packet addresses that conntrack may yet find to be another flow's.
+    awaits_confirmation: bool,
     /// It has been reported, and stays only to take in its stragglers.
     is_closed: bool,
 }
@@ -153,6 +155,7 @@ impl Tracker {
             }
             _ if role == Role::Reply => false,
             _ if *is_closed => sighting.is_hop(),
+            _ if asks_backend_directly(flow, sighting) => true,
             // A client that always uses one id asks a new question once it has its answer.
             Body::Udp(Some(_)) if flow.is_dns && flow.answer.is_some() => {
                 !flow
@@ -285,8 +288,14 @@ impl Tracker {
         let flow =
             Flow { id, protocol: packet.protocol, is_dns, question: None, answer: None, trips };
         let keys = Vec::with_capacity(8);
-        let tracked =
-            Tracked { flow, keys, packet_keys: Vec::new(), tuples: Vec::new(), is_closed: false };
+        let tracked = Tracked {
+            flow,
+            keys,
+            packet_keys: Vec::new(),
+            tuples: Vec::new(),
+            awaits_confirmation: false,
+            is_closed: false,
+        };
         self.flows.insert(id, tracked);
         Some((id, if is_request { Role::Request } else { Role::Reply }))
     }
@@ -338,7 +347,7 @@ impl Tracked {
                 .is_some_and(|known| (known.original, known.reply) == (entry.original, entry.reply))
         };
         let is_unchanged = Arc::ptr_eq(&trip.latest().packet, &sighting.packet)
-            && trip.latest().conntrack().is_none_or(Conntrack::owns_its_source)
+            && !self.awaits_confirmation
             && sighting.conntrack().is_none_or(has_entry)
             && continues(trip, sighting, trip.fingerprint);
         is_unchanged.then_some(trip)
@@ -370,17 +379,27 @@ impl Tracked {
             [own, after.reversed()]
         });
         let mut is_new = at.tunnel().is_some();
+        self.awaits_confirmation = false;
         for tuple in entry.into_iter().flatten().chain([at.tuple()]) {
             let request = as_request(tuple, role);
             if self.tuples.contains(&request) {
                 continue;
             }
             is_new = true;
-            if at.conntrack().is_some_and(|it| !it.owns_its_source() && it.original != tuple) {
-                continue;
+            let key = Key::conversation(at, protocol, request, dns_id);
+            if let Some(own) = at.conntrack().filter(|it| it.original != tuple) {
+                let is_contested = || index.get(key).is_some_and(|holder| holder != id);
+                if !own.is_confirmed() && (own.translates_source() || is_contested()) {
+                    self.awaits_confirmation = true;
+                    continue;
+                }
+                // Between two translations, a packet may have the addresses of another flow.
+                if entry.is_some_and(|ends| !ends.contains(&tuple)) && is_contested() {
+                    continue;
+                }
             }
             self.tuples.push(request);
-            index.add(Key::conversation(at, protocol, request, dns_id), id, &mut self.keys);
+            index.add(key, id, &mut self.keys);
             index.add(Key::client(at, protocol, request.src, dns_id), id, &mut self.keys);
             if dns_id.is_some() {
                 // An ICMP error may quote too little to hold the id, and so may a paged packet.
@@ -388,6 +407,18 @@ impl Tracked {
             }
         }
         is_new
+    }
+}
+
+/// The client's socket writes straight to the address that NAT gave its other conversation.
+fn asks_backend_directly(flow: &Flow, at: &Sighting) -> bool {
+    let origin = flow.origin();
+    let is_at_origin = at.is_hop()
+        && at.seen.event == origin.seen.event
+        && (at.place(), at.seen.device.index) == (origin.place(), origin.seen.device.index);
+    is_at_origin && !at.is_plain() && flow.first_request().is_some() && {
+        let target = at.conntrack().map_or(at.tuple(), |entry| entry.original).dst;
+        target != flow.asked().dst && at.conntrack().is_some() == origin.conntrack().is_some()
     }
 }
 
