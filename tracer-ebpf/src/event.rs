@@ -15,6 +15,7 @@ use crate::{follow, loss, ring};
 
 /// What kprobes capture. They do not parse the packet, and this covers a DNS question in a tunnel.
 const UNPARSED_LENGTH: u32 = 1500;
+const NEW: u8 = 2;
 const UNTRACKED: u64 = 7;
 const CONFIRMED: u32 = 1 << 3;
 
@@ -112,6 +113,10 @@ impl Scratch {
             read_into(&mut event.original, entry, module_offset!(conn_original));
             read_into(&mut event.reply, entry, module_offset!(conn_reply));
             read_into(&mut event.conntrack_status, entry, module_offset!(conn_status));
+            // A flow whose directions are in different zones never gets past new.
+            if event.conntrack_info == NEW && module_offset!(conn_zone) != ABSENT {
+                read_into(&mut event.conntrack_zone, entry, module_offset!(conn_zone));
+            }
             // The timeout is a span until the entry is confirmed, and a deadline after that.
             let since = if event.conntrack_status & CONFIRMED != 0 { jiffies() } else { 0 };
             event.conntrack_timeout =

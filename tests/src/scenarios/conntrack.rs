@@ -21,6 +21,8 @@ pub fn add(all: &mut Catalogue) {
     all.add("conntrack/no-free-port-tcp", &[BRIDGED], no_free_port_tcp);
     all.add("conntrack/port-held-from-before", &[ROUTED], port_held_from_before);
     all.add("conntrack/insert-race", &[ROUTED], insert_race);
+    all.add("conntrack/zone-of-reply", &[ROUTED], |lab| zone_mismatch(lab, true));
+    all.add("conntrack/zone-of-request", &[ROUTED.ipv6()], |lab| zone_mismatch(lab, false));
     all.add("healthy/resolved-clash", &[ROUTED], resolved_clash);
     all.add("healthy/port-reused", &[ROUTED], port_reused);
 }
@@ -45,6 +47,21 @@ fn table_full(lab: &mut Lab) -> Case {
         .attempt(web.lookup(dns.target()), TimesOut, expect)
         .printed_fix(set(65_536))
         .machine_wide(set(65_536))
+}
+
+/// Only one pod's packets are put in the zone. The fix puts the other's there too.
+fn zone_mismatch(lab: &mut Lab, of_reply: bool) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((pod, dns), zone) = (lab.dns(&node), lab.dice.port());
+    let put_in_zone = |pod: &Pod| {
+        lab.iptables(&node, "raw", format!("-A PREROUTING -i {} -j CT --zone {zone}", pod.veth))
+    };
+    let (first, second) = if of_reply { (&pod, &web) } else { (&web, &pod) };
+    let expect = Expect::failed("conntrack-zone-mismatch").naming(&[&zone, &pod.endpoint()]);
+    Case::fault(put_in_zone(first))
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .fix(put_in_zone(second))
 }
 
 /// Source NAT has one port to give, and the first pod's flow will have it.

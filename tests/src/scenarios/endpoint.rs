@@ -1,5 +1,6 @@
 //! The network delivers, and the pod at the end is at fault.
 
+use std::io::{Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use nix::sys::signal::Signal::SIGSTOP;
@@ -17,12 +18,16 @@ pub fn add(all: &mut Catalogue) {
     all.add("endpoint/nothing-listens-udp", &[ROUTED, BRIDGED.ipv6()], |lab| {
         wrong_port(lab, Host::echo)
     });
+    all.add("endpoint/sidecar-down-inbound", &[ROUTED], |lab| sidecar_down(lab, true));
+    all.add("endpoint/sidecar-down-outbound", &[BRIDGED], |lab| sidecar_down(lab, false));
+    all.add("endpoint/sidecar-silent", &[ROUTED], sidecar_silent);
     all.add("endpoint/localhost-tcp", &[ROUTED], |lab| localhost(lab, Host::get));
     all.add("endpoint/localhost-udp", &[BRIDGED.ipv6()], |lab| localhost(lab, Host::echo));
     all.add("endpoint/receive-buffer-full", &[BRIDGED, ROUTED.ipv6()], receive_buffer_full);
     all.add("endpoint/listen-queue-full", &[ROUTED, BRIDGED.ipv6()], listen_queue_full);
     all.add("endpoint/silent-dns", &[BRIDGED, ROUTED.ipv6()], |lab| silent(lab, Host::dig));
     all.add("endpoint/silent-dns-tcp", &[ROUTED], |lab| silent(lab, Host::dig_tcp));
+    all.add("endpoint/dies-before-answering", &[ROUTED, BRIDGED.ipv6()], dies_before_answering);
     all.add("endpoint/one-bad-of-two", &[BRIDGED], one_bad_of_two);
 }
 
@@ -40,6 +45,33 @@ fn wrong_port(lab: &mut Lab, call: Call) -> Case {
     Case::fault(lab.sync(&app.backed_by(&[&mistaken])))
         .attempt(call(&web, app.target()), Refused, expect)
         .fix(lab.sync(&app))
+}
+
+/// A pod's own rules send its traffic to a proxy. The Service's `targetPort` is right.
+fn sidecar_down(lab: &mut Lab, is_inbound: bool) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((pod, app), port) = (lab.app(&node), lab.dice.port());
+    let (meshed, chain) = if is_inbound { (&pod, "PREROUTING") } else { (&web, "OUTPUT") };
+    let rule = |verb| {
+        lab.iptables(meshed, "nat", format!("{verb} {chain} -p tcp -j REDIRECT --to-ports {port}"))
+    };
+    let expect =
+        Expect::failed("nothing-listens").naming(&[&port, &meshed.netns]).advising(&[&"sidecar"]);
+    Case::fault(rule("-A")).attempt(web.get(app.target()), Refused, expect).fix(rule("-D"))
+}
+
+/// The proxy took the request, so the server behind it may not be blamed.
+fn sidecar_silent(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((pod, app), port) = (lab.app(&node), lab.dice.port());
+    let redirect = format!("-A PREROUTING -p tcp -j REDIRECT --to-ports {port}");
+    lab.given([pod.serve(Server::App, port), lab.iptables(&pod, "nat", redirect)]);
+    let expect = Expect::failed("server-silent").naming(&[&format!(":{port}/tcp")]);
+    Case::fault(pod.signal_server(port, SIGSTOP))
+        .attempt(web.get(app.target()), TimesOut, expect)
+        .fix([pod.stop_servers(), pod.serve(Server::App, port)])
 }
 
 fn localhost(lab: &mut Lab, call: Call) -> Case {
@@ -100,6 +132,27 @@ fn silent(lab: &mut Lab, call: Call) -> Case {
     Case::fault(pod.signal_server(53, SIGSTOP))
         .attempt(call(&web, dns.target()), TimesOut, expect)
         .fix(restart(&pod, Server::Dnsmasq))
+}
+
+/// The kernel takes the request for a stopped server, and resets the connection when that is killed.
+fn dies_before_answering(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, app) = lab.app(&node);
+    let (target, kill) = (app.target(), pod.stop_servers());
+    let client = Client::new(&web, Tcp, target, "GET, to a dying server", move |turn: Turn| {
+        let mut stream = connect(target, turn.patience)?;
+        stream.write_all(b"GET / HTTP/1.1\r\n\r\n")?;
+        if !turn.mended {
+            turn.stage.apply(&kill)?;
+        }
+        stream.read_exact(&mut [0])?;
+        Ok(Works)
+    });
+    let expect = Expect::failed("server-silent").naming(&[&pod.address, &"reset"]);
+    Case::fault(pod.signal_server(pod.port, SIGSTOP))
+        .attempt(client, Reset, expect)
+        .fix(pod.serve(Server::App, pod.port))
 }
 
 /// Looks like random loss, until the flows are counted by backend.

@@ -19,6 +19,9 @@ pub fn add(all: &mut Catalogue) {
     all.add("filter/reject-with-reset", &[ROUTED.ipv6(), ROUTED.nftables()], |lab| {
         rejected(lab, "REJECT --reject-with tcp-reset", "reject with tcp reset")
     });
+    all.add("filter/reset-skips-nat", &[BRIDGED], reset_skips_nat);
+    all.add("filter/proxy-is-down", &[ROUTED, ROUTED.legacy().ipv6()], proxy_is_down);
+    all.add("filter/redirect-without-address", &[ROUTED], redirect_without_address);
     all.add("filter/policy", &back_ends, policy);
     all.add("filter/both-back-ends", &[BRIDGED], both_back_ends);
     all.add("filter/verdict-map", &[ROUTED], verdict_map);
@@ -133,6 +136,43 @@ fn rejected(lab: &mut Lab, iptables: &str, nftables: &str) -> Case {
     Case::fault(policy.install)
         .attempt(web.get(app.target()), Refused, policy.expect)
         .fix(policy.remove)
+}
+
+/// A bridge sends the rule's reset from the backend's address, so the client ignores it.
+fn reset_skips_nat(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, app) = lab.app(&node);
+    let policy = Policy::new(lab, &pod, 3, "rule-reject", ("REJECT --reject-with tcp-reset", ""));
+    Case::fault(policy.install)
+        .attempt(web.get(app.target()), TimesOut, policy.expect)
+        .fix(policy.remove)
+}
+
+/// DNS is diverted to a CNI's proxy, which is not running.
+fn proxy_is_down(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((_, dns), port) = (lab.dns(&node), lab.dice.port());
+    let rule = format!("PREROUTING -p udp --dport 53 -j TPROXY --on-port {port}");
+    let expect = Expect::failed("rule-drop").likely().naming(&[&"TPROXY", &port, &"mangle"]);
+    Case::fault(lab.iptables(&node, "mangle", format!("-A {rule}")))
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .fix(lab.iptables(&node, "mangle", format!("-D {rule}")))
+}
+
+/// A routed pod's veth has no address on the node for REDIRECT to use.
+fn redirect_without_address(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, port) = (lab.pod(&node, "web"), lab.dice.port());
+    let target = std::net::SocketAddr::new(lab.far_address(), port);
+    lab.given(node.serve(Server::App, port));
+    let send_to =
+        |to: &str| lab.iptables(&node, "nat", format!("-I PREROUTING -d {} -j {to}", target.ip()));
+    let expect = Expect::failed("rule-drop").likely().naming(&[&"REDIRECT", &web.veth]);
+    Case::fault(send_to("REDIRECT"))
+        .attempt(web.get(target), TimesOut, expect)
+        .fix(send_to(&format!("DNAT --to-destination {}", node.address)))
 }
 
 pub fn by_policy(chain: &str) -> Expect {

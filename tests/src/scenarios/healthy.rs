@@ -25,8 +25,12 @@ pub fn add(all: &mut Catalogue) {
     all.add("healthy/protocols", &two_nodes, every_protocol);
     all.add("healthy/one-tracer", &[BRIDGED.vxlan()], |lab| every_protocol(lab).one_tracer());
     all.add("healthy/node-port", &[BRIDGED, ROUTED.vxlan().nftables(), ROUTED.ipvs()], node_port);
+    all.add("healthy/host-network-backend", &[ROUTED, BRIDGED.nftables()], host_network_backend);
     all.add("healthy/hairpin", &[BRIDGED, ROUTED.nftables(), BRIDGED.ipvs()], hairpin);
     all.add("healthy/dns-habits", &[BRIDGED], dns_habits);
+    let one_socket = [BRIDGED, ROUTED, ROUTED.ipv6()];
+    all.add("healthy/one-socket-services-first", &one_socket, |lab| one_socket_to_all(lab, false));
+    all.add("healthy/one-socket-backend-first", &one_socket, |lab| one_socket_to_all(lab, true));
     all.add("healthy/one-way-udp", &[ROUTED], one_way_udp);
     all.add(
         "healthy/path-mtu-discovery",
@@ -76,6 +80,21 @@ fn node_port(lab: &mut Lab) -> Case {
         .attempt(near.get(lab.node_port(&near, &app)), Works, served)
 }
 
+/// As the API server is, on the node that runs it.
+fn host_network_backend(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let pod = Pod { host: node.host.clone(), ..lab.future_pod(&node, "api") };
+    lab.given(node.serve(Server::AppOn(node.address), pod.port));
+    let (target, served) = (lab.app_service(&[&pod]).target(), Expect::ok().via(pod.endpoint()));
+    let served = served.showing(&[&"dnat", &"un-dnat"]);
+    Case::healthy().attempt(web.get(target), Works, served.clone()).attempt(
+        web.echo(target),
+        Works,
+        served,
+    )
+}
+
 fn hairpin(lab: &mut Lab) -> Case {
     let (pod, app) = lab.app(&lab.first_node());
     Case::healthy().works(pod.get(app.target())).works(pod.echo(app.target()))
@@ -101,6 +120,33 @@ fn dns_habits(lab: &mut Lab) -> Case {
             anyhow::ensure!(flows == 2, "two questions from one socket make {flows} flows");
             Ok(())
         })
+}
+
+/// One socket writes to two Services and to the pod behind both, so NAT makes all three alike.
+fn one_socket_to_all(lab: &mut Lab, is_backend_first: bool) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, app) = lab.app(&node);
+    let mut targets = [app.target(), lab.app_service(&[&pod]).target(), pod.endpoint()];
+    targets.rotate_right(is_backend_first.into());
+    let all = Client::new(&web, Udp, targets[0], "three targets in turn", move |turn: Turn| {
+        let socket = udp_socket(targets[0], 0, turn.patience)?;
+        for _round in 0..2 {
+            for target in targets {
+                socket.send_to(b"ping", target)?;
+            }
+            for _ in targets {
+                socket.recv(&mut [0; 4])?;
+            }
+        }
+        Ok(Works)
+    });
+    Case::healthy().options(format!("--port {}", pod.port)).works(all).check(move |trace| {
+        let asked: Vec<_> = trace.flows.iter().filter_map(|flow| Some(flow.ends()?.1)).collect();
+        let has_each = asked.len() == 3 && targets.iter().all(|it| asked.contains(it));
+        anyhow::ensure!(has_each, "the flows are to {asked:?}");
+        Ok(())
+    })
 }
 
 fn one_way_udp(lab: &mut Lab) -> Case {

@@ -12,8 +12,12 @@ pub fn add(all: &mut Catalogue) {
     all.add("routing/not-masqueraded", &[BRIDGED, ROUTED.ipv6()], not_masqueraded);
     all.add("routing/no-neighbour", &[BRIDGED, BRIDGED.ipv6()], no_neighbour);
     all.add("routing/stale-neighbour", &[BRIDGED], stale_neighbour);
+    all.add("routing/port-left-bridge", &[BRIDGED], port_left_bridge);
+    all.add("routing/no-neighbour-for-reply", &[BRIDGED], no_neighbour_for_reply);
     all.add("routing/no-next-hop", &[ROUTED.two_nodes()], no_next_hop);
     all.add("routing/neighbour-table-full", &[ROUTED, ROUTED.ipv6()], neighbour_table_full);
+    all.add("routing/ping-to-service", &[BRIDGED], ping_to_service);
+    all.add("routing/bridge-down", &[BRIDGED], bridge_down);
     all.add("routing/left-unanswered", &[BRIDGED, ROUTED.ipv6()], left_unanswered);
 }
 
@@ -139,6 +143,34 @@ fn stale_neighbour(lab: &mut Lab) -> Case {
         .printed_fix(node.ip(format!("neighbour del {entry}")))
 }
 
+/// The pod's neighbour entry is right, so it may not be called stale.
+fn port_left_bridge(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((_, dns), mac) = (lab.dns(&node), lab.dice.mac());
+    let set = |master: &str| node.ip(format!("link set {} {master}", web.veth));
+    let expect = Expect::failed("packet-dropped").naming(&[&web.veth, &node.bridge]);
+    Case::fault([
+        node.ip(format!("link set {} address {mac}", node.bridge)),
+        web.ip(format!("neighbour replace {} dev {} lladdr {mac}", node.gateway(), web.device)),
+        set("nomaster"),
+    ])
+    .attempt(web.lookup(dns.target()), TimesOut, expect)
+    .printed_fix(set(&format!("master {}", node.bridge)))
+}
+
+/// The server does answer, but the trace ends while its reply still waits for a MAC address.
+fn no_neighbour_for_reply(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, nobody) = (lab.pod(&node, "web"), lab.future_pod(&node, "gone").address);
+    let (pod, dns) = lab.dns(&node);
+    let route = |verb| pod.ip(format!("route {verb} {} via {nobody}", web.address));
+    let expect = Expect::failed("neighbour-unanswered").likely().naming(&[&nobody, &pod.netns]);
+    Case::fault([pod.sysctl(format!("ipv4/neigh/{}/mcast_solicit", pod.device), 600), route("add")])
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .fix(route("del"))
+}
+
 /// The route to the other node's pods goes by an address that nobody has.
 fn no_next_hop(lab: &mut Lab) -> Case {
     let (near, far) = (lab.first_node(), lab.last_node());
@@ -199,4 +231,26 @@ fn left_unanswered(lab: &mut Lab) -> Case {
         lab.outside.ip(format!("address add {} dev lo", upstream.ip())),
         lab.outside.serve(Server::Dnsmasq, 53),
     ])
+}
+
+/// Nothing is broken, so there is no fix: only the Service's ports have rules.
+fn ping_to_service(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (_, app) = lab.app(&node);
+    let expect = Expect::failed("left-node-unanswered")
+        .likely()
+        .advising(&[&"does not answer ping", &app.target()]);
+    Case::healthy().attempt(web.ping(app.address), TimesOut, expect)
+}
+
+/// The pods' route goes with their bridge, so the node's own request takes the default route.
+fn bridge_down(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (pod, dns) = lab.dns(&node);
+    let set = |state| node.ip(format!("link set {} {state}", node.bridge));
+    let expect = Expect::failed("left-node-unanswered").likely().advising(&[&node.bridge, &"down"]);
+    Case::fault(set("down"))
+        .attempt(node.lookup(dns.target()), TimesOut, expect)
+        .fix([set("up"), lab.await_path(&node, &pod)])
 }

@@ -20,6 +20,8 @@ pub fn add(all: &mut Catalogue) {
     }
     all.add("tc/u32-drop", &[BRIDGED], u32_drop);
     all.add("tc/u32-redirect", &[ROUTED], u32_redirect);
+    all.add("tc/taken-from-pod-on-egress", &[ROUTED, BRIDGED], |lab| taken_from_pod(lab, true));
+    all.add("tc/taken-from-pod-on-ingress", &[ROUTED], |lab| taken_from_pod(lab, false));
     all.add("healthy/node-local-dns", &[ROUTED, BRIDGED.ipvs()], |lab| {
         let cache = NodeLocalDns::new(lab);
         Case::healthy().works(cache.web.dig(cache.target)).works(cache.web.dig_tcp(cache.target))
@@ -164,4 +166,21 @@ fn u32_drop(lab: &mut Lab) -> Case {
 fn u32_redirect(lab: &mut Lab) -> Case {
     let expect = Expect::failed("tc-redirect").naming(&[&lab.first_node().device]);
     u32_filter(lab, |node| format!("mirred egress redirect dev {}", node.device), expect)
+}
+
+/// What is meant for a pod of this node is sent out of the uplink.
+fn taken_from_pod(lab: &mut Lab, egress: bool) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, _) = lab.dns(&node);
+    let (veth, hook) = if egress { (&pod.veth, "egress") } else { (&web.veth, "ingress") };
+    let expect = Expect::failed("tc-redirect").naming(&[veth, &hook, &node.device, &pod.veth]);
+    Case::fault(node.tc(format!(
+        "qdisc add dev {veth} clsact\n\
+         filter add dev {veth} {hook} protocol ip pref 9 u32 match ip dst {} \
+         action mirred egress redirect dev {}",
+        pod.address, node.device
+    )))
+    .attempt(web.lookup(pod.endpoint()), TimesOut, expect)
+    .fix(node.tc(format!("qdisc del dev {veth} clsact")))
 }

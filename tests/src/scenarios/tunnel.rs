@@ -18,6 +18,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("mtu/icmp-filtered-on-open-connection", &[vxlan], |lab| icmp_filtered(lab, true));
     all.add("mtu/narrow-network", &[vxlan], narrow_network);
     all.add("mtu/narrow-bridge-port", &[BRIDGED], narrow_bridge_port);
+    all.add("mtu/narrow-pod", &[ROUTED], narrow_pod);
     all.add("mtu/fragments-lost", &[ROUTED.two_nodes()], fragments_lost);
 }
 
@@ -182,4 +183,16 @@ fn fragments_lost(lab: &mut Lab) -> Case {
     let expect =
         Expect::failed("fragments-lost").proven_or_likely().naming(&[&"fragment", &near.name]);
     Case::fault(fault).attempt(client, TimesOut, expect.clone()).alone(&near, expect).fix(fix)
+}
+
+/// Only the pod's end of its veth is narrow, so the node sends it more than it takes.
+fn narrow_pod(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((_, app), narrow) = (lab.app(&node), lab.dice.fresh(700..1100));
+    let set = |mtu| web.ip(format!("link set {} mtu {mtu}", web.device));
+    let expect = Expect::failed("mtu-black-hole").naming(&[&web.netns, &narrow]);
+    Case::fault(set(narrow))
+        .attempt(web.echo_from(0, app.target(), 1200), TimesOut, expect)
+        .fix(set(1500))
 }

@@ -131,6 +131,7 @@ shared! {
         pub conn_reply: u32,
         pub conn_status: u32,
         pub conn_timeout: u32,
+        pub conn_zone: u32,
         pub tuple_src: u32,
         pub tuple_src_port: u32,
         pub tuple_dst: u32,
@@ -209,7 +210,8 @@ shared! {
         pub reply: [u8; CONNTRACK_TUPLE],
         pub socket_queued: u32,
         pub socket_limit: u32,
-        pub padding: u32,
+        /// A new entry's `struct nf_conntrack_zone`: id, flags and directions.
+        pub conntrack_zone: [u8; 4],
     }
 
     /// What the rarer events add.

@@ -205,6 +205,7 @@ impl Decoder {
             reply.dst.set_port(reply.src.port());
             reply.src.set_port(0);
         }
+        const BOTH_DIRECTIONS: u8 = 3;
         let jiffies = raw.conntrack_timeout.cast_signed().max(0).cast_unsigned();
         // The values of `enum ip_conntrack_info`, which is part of the kernel's stable interface.
         Tracking::Entry(Box::new(Conntrack {
@@ -218,6 +219,10 @@ impl Decoder {
             reply,
             status: raw.conntrack_status,
             expires: jiffies / self.jiffies_per_second,
+            zone: match raw.conntrack_zone {
+                [a, b, _, BOTH_DIRECTIONS] if raw.conntrack_info == 2 => u16::from_ne_bytes([a, b]),
+                _ => 0,
+            },
         }))
     }
 

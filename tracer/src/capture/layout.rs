@@ -145,6 +145,7 @@ pub fn modules(btf: &Btf) -> ModuleLayout {
         conn_reply: conntrack_tuple(1).unwrap_or(ABSENT),
         conn_status: offset("nf_conn.status"),
         conn_timeout: offset("nf_conn.timeout"),
+        conn_zone: offset("nf_conn.zone"),
         tuple_src: offset("nf_conntrack_tuple.src.u3"),
         tuple_src_port: offset("nf_conntrack_tuple.src.u"),
         tuple_dst: offset("nf_conntrack_tuple.dst.u3"),

@@ -127,10 +127,11 @@ pub fn behind_drop<'a>(case: &Case<'a>, trip: &Trip) -> Option<&'a RuleSearch> {
     ask!(case, at.place(), Rule(Box::new(asked)))
 }
 
-/// The rules that can have sent the packet to the queue at which it was dropped.
-pub fn behind_queue<'a>(case: &Case<'a>) -> Option<&'a RuleSearch> {
+/// The rules that can have tried to pass the packet on, to a queue, a proxy or an address, when it
+/// was dropped.
+pub fn behind_handover<'a>(case: &Case<'a>, action: Action) -> Option<&'a RuleSearch> {
     let (at, drop) = case.drop()?;
-    ask!(case, at.place(), Rule(Box::new(query_by_route(case, at, drop, Action::Queue)?)))
+    ask!(case, at.place(), Rule(Box::new(query_by_route(case, at, drop, action)?)))
 }
 
 /// With no word from a kprobe, the hooks and devices follow from the packet's route.

@@ -41,20 +41,14 @@ impl Timeline<'_> {
         let from = steps.len();
         for at in trip.path() {
             let step = |event, detail: String| self.step(number, trip, at, event, detail);
-            let own_entry =
-                at.conntrack().filter(|entry| !entry.is_reply && trip.is(Role::Request));
-            let before = previous.map(Sighting::tuple).or(own_entry.map(|entry| entry.original));
+            let as_sent = || match at.conntrack()? {
+                entry if !entry.is_reply && trip.is(Role::Request) => Some(entry.original),
+                entry if entry.is_reply && trip.is(Role::Reply) => Some(entry.reply),
+                _ => None,
+            };
+            let before = previous.map(Sighting::tuple).or_else(as_sent);
             if let Some(before) = before.filter(|_| trip.is(trip.role)) {
-                steps.extend(self.translations(trip, before, at).map(|(event, detail)| {
-                    let rule =
-                        self.names.dnat_rule.filter(|_| event == StepKind::Dnat && number == 0);
-                    Step {
-                        device: CompactString::default(),
-                        device_kind: CompactString::default(),
-                        rule: rule.cloned().map(Box::new),
-                        ..step(event, detail)
-                    }
-                }));
+                self.add_translations(steps, number, at, before, at.tuple());
             }
             if let Some(bridge) = self.bridge_before(trip, at) {
                 let untouched = if at.seen.tracking == Tracking::None {
@@ -69,9 +63,36 @@ impl Timeline<'_> {
             steps.extend(describe(at).map(|(event, detail)| step(event, detail)));
             previous = Some(at);
         }
+        if let Some(at) = previous.filter(|_| trip.is(Role::Request))
+            && let Some(dst) = self.flow.unseen_translation(at)
+        {
+            self.add_translations(steps, number, at, at.tuple(), Tuple { dst, ..at.tuple() });
+        }
         if let Some(first) = steps.get_mut(from) {
             first.content = content(trip);
         }
+    }
+
+    fn add_translations(
+        &self,
+        steps: &mut Vec<Step>,
+        number: usize,
+        at: &Sighting,
+        before: Tuple,
+        now: Tuple,
+    ) {
+        let trip = &self.flow.trips[number];
+        steps.extend(self.translations(trip, before, now).map(|(event, detail)| {
+            let rule = self.names.dnat_rule.filter(|_| event == StepKind::Dnat && number == 0);
+            Step {
+                device: CompactString::default(),
+                device_kind: CompactString::default(),
+                src: now.src,
+                dst: now.dst,
+                rule: rule.cloned().map(Box::new),
+                ..self.step(number, trip, at, event, detail)
+            }
+        }));
     }
 
     fn step(
@@ -127,9 +148,8 @@ impl Timeline<'_> {
         &self,
         trip: &Trip,
         before: Tuple,
-        at: &Sighting,
+        now: Tuple,
     ) -> impl Iterator<Item = (StepKind, String)> {
-        let now = at.tuple();
         let is_request = trip.role == Role::Request;
         let destination = (before.dst != now.dst).then(|| {
             let endpoint = self

@@ -73,7 +73,18 @@ impl Flow {
         // A first attempt can die before NAT, and a retry get through it.
         let mut attempts =
             std::iter::once(request).chain(self.trips_of(Role::Request).skip(1).take(2));
-        attempts.find_map(|trip| trip.path().rev().map(destination).find(|&dst| dst != target))
+        attempts
+            .find_map(|trip| trip.path().rev().map(destination).find(|&dst| dst != target))
+            .or_else(|| self.unseen_translation(request.last()))
+    }
+
+    /// Where NAT sent a request after it came in here. Nothing need see a segment between NAT and a
+    /// socket of the same namespace, but the reply's entry tells.
+    pub fn unseen_translation(&self, arrival: &Sighting) -> Option<SocketAddr> {
+        let sent = self.trips_of(Role::Reply).next()?.first();
+        let entry = sent.conntrack().filter(|it| it.is_reply && it.translates_destination())?;
+        let is_own = sent.place() == arrival.place() && entry.original == arrival.tuple();
+        (is_own && arrival.is_receive()).then_some(entry.reply.src)
     }
 
     /// The first sighting of a request that shows its destination being translated.

@@ -232,6 +232,9 @@ pub struct Conntrack {
     pub status: u32,
     /// Seconds until the entry expires.
     pub expires: u32,
+    /// The zone that holds both of its directions. It is read only while the state is new.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub zone: u16,
 }
 
 impl Conntrack {
@@ -246,11 +249,6 @@ impl Conntrack {
 
     pub fn translates_source(&self) -> bool {
         self.original.src != self.reply.dst
-    }
-
-    /// The source that NAT has chosen may prove to be another flow's, until the entry is confirmed.
-    pub fn owns_its_source(&self) -> bool {
-        self.is_confirmed() || !self.translates_source()
     }
 }
 

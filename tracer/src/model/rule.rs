@@ -17,6 +17,8 @@ pub enum Action {
     Notrack,
     /// Hands the packet to a program in user space.
     Queue,
+    /// Hands the packet to a transparent proxy's socket, or drops it if there is none.
+    Proxy,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

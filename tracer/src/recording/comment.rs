@@ -77,6 +77,7 @@ fn event(out: &mut String, event: &Event) {
             Action::Snat => "SNAT rule",
             Action::Notrack => "NOTRACK rule",
             Action::Queue => "NFQUEUE rule",
+            Action::Proxy => "TPROXY rule",
         },
         Event::Drop(drop) => {
             let reason = printable(drop.reason.as_deref().unwrap_or("no reason given"));

@@ -58,6 +58,9 @@ pub fn pack(out: &mut Vec<u8>, flags: u8, seen: &Observation) -> Option<()> {
             ConntrackState::Related => (5, Some(&**entry)),
         },
     };
+    if entry.is_some_and(|it| it.zone != 0) {
+        return None;
+    }
     let bit = |is_set: bool, bit: u8| u8::from(is_set) * bit;
     let bits = bit(bridge_netfilter, BRIDGE_NETFILTER)
         | bit(redirected, REDIRECTED)
@@ -72,7 +75,9 @@ pub fn pack(out: &mut Vec<u8>, flags: u8, seen: &Observation) -> Option<()> {
     if let Some(&Delivery { queued, limit, connected: _ }) = delivery {
         out.extend_from_slice([queued, limit].map(u32::to_le_bytes).as_flattened());
     }
-    if let Some(Conntrack { original, reply, status, expires, state: _, is_reply: _ }) = entry {
+    if let Some(Conntrack { original, reply, status, expires, state: _, is_reply: _, zone: _ }) =
+        entry
+    {
         out.extend_from_slice([*status, *expires].map(u32::to_le_bytes).as_flattened());
         for end in [&original.src, &original.dst, &reply.src, &reply.dst] {
             pack_address(out, end);
@@ -125,6 +130,7 @@ pub fn unpack(mut bytes: &[u8]) -> Option<Observation> {
             reply,
             status,
             expires,
+            zone: 0,
         })))
     };
     Some(Observation {

@@ -36,9 +36,18 @@ fn any_tracking() -> impl Strategy<Value = Tracking> {
     let address = || any::<(std::net::IpAddr, u16)>().prop_map(Into::into);
     let tuple = || (address(), address()).prop_map(|(src, dst)| Tuple { src, dst });
     let state = select(&[New, Established, Related]);
-    let parts = (state, tuple(), tuple(), any::<(bool, u32, u32)>());
-    let tracked = parts.prop_map(|(state, original, reply, (is_reply, status, expires))| {
-        Tracking::Entry(Box::new(Conntrack { state, is_reply, original, reply, status, expires }))
+    let zone = prop_oneof![3 => Just(0), 1 => any::<u16>()];
+    let parts = (state, tuple(), tuple(), zone, any::<(bool, u32, u32)>());
+    let tracked = parts.prop_map(|(state, original, reply, zone, (is_reply, status, expires))| {
+        Tracking::Entry(Box::new(Conntrack {
+            state,
+            is_reply,
+            original,
+            reply,
+            status,
+            expires,
+            zone,
+        }))
     });
     prop_oneof![Just(Tracking::Unknown), Just(Tracking::None), Just(Tracking::Untracked), tracked]
 }

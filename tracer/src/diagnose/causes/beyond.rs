@@ -11,6 +11,7 @@ use super::service::near_services;
 use crate::flow::Selector;
 use crate::model::NodeId;
 use crate::model::flow::Flow;
+use crate::model::rule::ServicePort;
 
 /// No network holds a packet for longer.
 const CROSSING: Duration = Duration::from_millis(500);
@@ -272,6 +273,24 @@ fn left_node_unanswered(case: &Case) -> Option<Draft> {
         .and(offloading(case).into_iter().flat_map(|it| it.evidence))
         .and(near.map(|near| format!("the node has no rules for this address, but has for the Services {near}; if it is a Service's too, pass --service-cidr")))
         .and(is_unmasked.then(|| "it was translated without a masquerade, so its reply may go round this node".into()));
+    let is_on_link = |link: &&Link| !link.up && link.addresses.iter().any(|it| it.contains(&next));
+    if let Some(link) = case.namespace(place)?.links.iter().find(is_on_link)
+        && route.is_some_and(|route| route.prefix.is_some_and(|it| it.prefix_len() == 0))
+    {
+        let name = &link.name;
+        let draft = draft.because(format!(
+            "{next} is in the subnet of {name}, which is down and so has no route"
+        ));
+        return Some(draft.fix(format!("find why {name} is down, if {next} should be behind it")));
+    }
+    if let Some(port) = pinged_service(case, sent) {
+        let draft =
+            draft.because(format!("{next} is the address of {}", super::service::name(port)));
+        return Some(draft.fix(format!(
+            "a Service address has rules only for its ports, so it does not answer ping. Test one of those, such as {}/{}, with `svctrace probe`",
+            port.address, port.protocol
+        )));
+    }
     let contrast = if sent.tunnel().is_some() {
         ". `svctrace probe` tries ping through the same tunnel"
     } else {
@@ -280,4 +299,10 @@ fn left_node_unanswered(case: &Case) -> Option<Draft> {
     Some(draft.fix(format!(
         "trace next on {next}: record there and here with -w, and give both files to `svctrace read`{contrast}"
     )))
+}
+
+/// A port of the Service whose address was pinged.
+fn pinged_service<'a>(case: &Case<'a>, sent: &Sighting) -> Option<&'a ServicePort> {
+    require(case.flow.protocol == Protocol::Icmp && case.is_request() && sent.tunnel().is_none())?;
+    case.service(sent.place(), sent.tuple().dst)?.siblings.first()
 }

@@ -114,3 +114,44 @@ fn clash(case: &Case) -> Option<Draft> {
         false => "use NodeLocal DNSCache, or the resolver option single-request-reopen, so that queries do not race",
     }))
 }
+
+pub const ZONE_MISMATCH: Cause = Cause {
+    name: "conntrack-zone-mismatch",
+    title: "the request and its reply are tracked in different conntrack zones",
+    happens: "A rule such as `-j CT --zone` matches one direction of a flow and not the other. The \
+              reply is looked up in a zone that lacks the request's entry, so NAT is not undone.",
+    evidence: "The reply made a new entry for the very addresses that the request's entry expects, \
+               in another zone. A TCP reply makes no entry, and gives reply-wrong-source.",
+    remedy: "Put both directions in one zone.",
+    diagnose: zone_mismatch,
+};
+
+fn zone_mismatch(case: &Case) -> Option<Draft> {
+    require(!case.is_request())?;
+    let new_entry = |at: &Sighting| {
+        at.conntrack().filter(|it| it.state == ConntrackState::New && !it.is_reply).cloned()
+    };
+    let (place, own, asked) = case.trip.path().find_map(|at| {
+        let own = new_entry(at)?;
+        let requests = case.flow.trips_of(Role::Request).flat_map(|trip| trip.within(at.place()));
+        let asked = requests.filter_map(new_entry).rfind(|it| it.reply == own.original)?;
+        let translates = asked.translates_destination() || asked.translates_source();
+        (translates && asked.zone != own.zone).then_some((at.place(), own, asked))
+    })?;
+    let effect = match case.symptom {
+        Symptom::WrongSource => super::reply::arrived_wrong(case),
+        _ => "did not get through".into(),
+    };
+    let summary = format!(
+        "in {}, the request was tracked in conntrack zone {} and its reply in zone {}, so NAT was not undone. The reply {effect}",
+        case.place(place),
+        asked.zone,
+        own.zone
+    );
+    let draft = Draft::proven("reply is in another conntrack zone", summary)
+        .because(format!("the request's entry is {}, and expects {}", asked.original, asked.reply))
+        .because(format!("the reply made a new entry, {}", own.original));
+    Some(draft.fix(
+        "put both directions in one zone: look for `-j CT --zone` in the raw table, or `ct zone set`",
+    ))
+}

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::prelude::*;
+use crate::flow::judge::is_server_reset;
 use crate::model::socket::Socket;
 
 /// Such as "0.0.0.0:53/udp of coredns (pid 812)".
@@ -20,9 +21,14 @@ fn takes(socket: &Socket, protocol: Protocol, address: SocketAddr) -> bool {
         && (own == address.ip() || is_wildcard)
 }
 
+/// The address of the socket that the packet is for, after any NAT in the socket's own namespace.
+fn destination(case: &Case, at: &Sighting) -> SocketAddr {
+    case.flow.unseen_translation(at).unwrap_or(at.tuple().dst)
+}
+
 /// The socket that the packet is for: a connected one before a listener.
 fn receiver<'a>(case: &Case<'a>, at: &Sighting, only_listener: bool) -> Option<&'a Socket> {
-    let (src, dst) = (at.tuple().src, at.tuple().dst);
+    let (src, dst) = (at.tuple().src, destination(case, at));
     let fitting = case
         .sockets(at.place(), dst.port())?
         .iter()
@@ -58,6 +64,14 @@ pub const NOTHING_LISTENS: Cause = Cause {
     diagnose: nothing_listens,
 };
 
+/// Where the packet was going before the pod in which it died changed that.
+fn diverted_in_pod(case: &Case, at: &Sighting) -> Option<SocketAddr> {
+    let first = case.trip.within(at.place()).next()?;
+    let asked = first.conntrack().map_or(first.tuple(), |entry| entry.original).dst;
+    require(asked != at.tuple().dst && case.namespace(at.place()).is_some())?;
+    case.node_namespace(at.place()).is_none().then_some(asked)
+}
+
 fn nothing_listens(case: &Case) -> Option<Draft> {
     let (at, listeners) = unwanted(case)?;
     let (dst, protocol) = (at.tuple().dst, case.flow.protocol);
@@ -65,7 +79,7 @@ fn nothing_listens(case: &Case) -> Option<Draft> {
     let instead = match case.sockets(at.place(), dst.port()) {
         None => None,
         Some(_) if is_there_now => {
-            Some("something listens there now, so the server was starting".into())
+            Some("something listens there now, so the server was starting, or is bound to another device".into())
         }
         Some(_) if listeners.is_empty() => Some("nothing listens there at all".into()),
         Some(_) => {
@@ -80,6 +94,13 @@ fn nothing_listens(case: &Case) -> Option<Draft> {
         .and(instead)
         .and(super::kubernetes::target_port(case))
         .because(case.fate());
+    if let Some(asked) = diverted_in_pod(case, at).filter(|_| !is_there_now) {
+        let draft =
+            draft.because(format!("a NAT rule of that namespace sent it there from {asked}"));
+        return Some(draft.fix(
+            "start the proxy that the pod's own rules send this traffic to (a mesh's sidecar), or remove those rules",
+        ));
+    }
     Some(draft.fix(match case.flow.backend() {
         _ if is_there_now => "give the pod a readiness probe, so that it gets no traffic before it listens",
         Some(_) => "make the Service's targetPort and the server's port agree, or find why the server is not running",
@@ -202,16 +223,17 @@ pub const SERVER_SILENT: Cause = Cause {
     title: "the request was delivered, and the server never answered",
     happens: "The network did its part. The server is stuck, overloaded, or waiting for an upstream.",
     evidence: "The request reached the server's socket, or its TCP acknowledged it, and no reply \
-               left within the timeout.",
+               left within the timeout, or before the server reset the connection.",
     remedy: "Look at the server: its log, its CPU limit and its upstreams.",
     diagnose: server_silent,
 };
 
 fn server_silent(case: &Case) -> Option<Draft> {
     let at = case.last();
+    let dst = destination(case, at);
     let how = match case.symptom {
         Symptom::Ignored => {
-            case.local_owner(at.place(), at.tuple().dst.ip())?;
+            case.local_owner(at.place(), dst.ip())?;
             "its TCP acknowledged the request"
         }
         Symptom::Unanswered
@@ -222,14 +244,20 @@ fn server_silent(case: &Case) -> Option<Draft> {
         _ => return None,
     };
     let socket = receiver(case, at, false);
+    let is_in_time = |trip: &&Trip| trip.began() - case.trip.began() <= case.timeout;
+    let is_reset =
+        case.flow.trips.iter().filter(is_in_time).any(|it| is_server_reset(it, case.trip));
+    let end = match is_reset {
+        true => "reset the connection without an answer".into(),
+        false => format!("did not answer within {:?}", case.timeout),
+    };
     let summary = format!(
-        "the request was delivered to {} in {}, which did not answer within {:?}. The network is innocent",
+        "the request was delivered to {} in {}, which {end}. The network is innocent",
         socket.map_or_else(
-            || at.tuple().dst.to_string(),
-            |socket| format!("{} on {}", describe(socket), at.tuple().dst.ip())
+            || dst.to_string(),
+            |socket| format!("{} on {}", describe(socket), dst.ip())
         ),
-        case.place(at.place()),
-        case.timeout
+        case.place(at.place())
     );
     let unread = socket.filter(|it| it.queued > 0).map(|it| match (it.protocol, it.peer) {
         (Protocol::Tcp, None) => {
@@ -241,5 +269,8 @@ fn server_silent(case: &Case) -> Option<Draft> {
         .because(how)
         .and(unread)
         .and(super::dns::upstream(case));
-    Some(draft.fix("look at the server: its log, its CPU limit and its upstreams"))
+    Some(draft.fix(match is_reset {
+        true => "look at the server's log, and at whether it crashed or was killed",
+        false => "look at the server: its log, its CPU limit and its upstreams",
+    }))
 }

@@ -1,6 +1,7 @@
 //! A netfilter rule or policy stops the packet.
 
 use super::prelude::*;
+use crate::model::observation::Drop;
 use crate::model::rule::{Action, Rule};
 
 fn by_rule(case: &Case, fits: fn(&Rule) -> bool, verb: &str, advice: &str) -> Option<Draft> {
@@ -41,7 +42,8 @@ pub const RULE_DROP: Cause = Cause {
     name: "rule-drop",
     title: "a netfilter rule dropped the packet",
     happens: "A DROP rule or a verdict map's element matched: from a NetworkPolicy, firewalld, ufw \
-              or a person.",
+              or a person. TPROXY drops too when its proxy does not listen, and REDIRECT on a \
+              device with no address.",
     evidence: "A kprobe saw which rule gave the verdict, and the ruleset confirms it. For \
                iptables-legacy, and without kprobes, the ruleset is evaluated for the packet and \
                checked against the counters. The ruleset is never changed.",
@@ -49,9 +51,56 @@ pub const RULE_DROP: Cause = Cause {
              and remove it.",
     diagnose: |case| {
         let fits = |rule: &Rule| rule.action == Action::Drop && rule.position.is_some();
-        by_rule(case, fits, "dropped", CHANGE_THE_RULE)
+        by_rule(case, fits, "dropped", CHANGE_THE_RULE).or_else(|| by_failed_target(case))
     },
 };
+
+/// Some targets that are meant to pass a packet on drop it when they cannot.
+fn by_failed_target(case: &Case) -> Option<Draft> {
+    let (at, drop) = case.drop().filter(|(_, drop)| !drop.is_after_queue())?;
+    require(rules::behind_drop(case, case.trip)?.candidates.is_empty())?;
+    let draft = proxy_missing(case, at).or_else(|| redirect_without_address(case, at, drop))?;
+    let account = format!("the kernel's account is {}", reasons::source(drop));
+    Some(draft.because(account).because("no other rule on that hook can have dropped it"))
+}
+
+fn redirect_without_address(case: &Case, at: &Sighting, drop: &Drop) -> Option<Draft> {
+    let link = case.namespace(at.place())?.ip_link(drop.arrived_on)?;
+    let is_ipv4 = at.outer_tuple().dst.is_ipv4();
+    require(
+        drop.route.is_none() && link.addresses.iter().all(|it| it.addr().is_ipv4() != is_ipv4),
+    )?;
+    let is_redirect = |word: &str| word.eq_ignore_ascii_case("redirect");
+    let rule = rules::behind_handover(case, Action::Dnat).and_then(rules::sole)?;
+    require(rule.text.split(' ').any(is_redirect))?;
+    let summary = format!(
+        "{} was dropped in {} by {}, which redirects it to the address of {}. That device has none",
+        case.packet(at),
+        case.place(at.place()),
+        rules::name(rule),
+        link.name
+    );
+    let draft = Draft::likely(format!("no address to redirect to on {}", link.name), summary);
+    Some(draft.blaming(rule).fix("use DNAT to one of the node's addresses in place of REDIRECT"))
+}
+
+fn proxy_missing(case: &Case, at: &Sighting) -> Option<Draft> {
+    let rule = rules::behind_handover(case, Action::Proxy).and_then(rules::sole)?;
+    let summary = format!(
+        "{} was dropped in {} by {}, which hands it to a transparent proxy and found no socket of one",
+        case.packet(at),
+        case.place(at.place()),
+        rules::name(rule)
+    );
+    let draft =
+        Draft::likely(format!("no proxy behind the TPROXY rule in {}", rule.chain), summary)
+            .blaming(rule);
+    Some(
+        draft.fix(
+            "start the proxy (a CNI's agent or a mesh's), or remove the rule that it left behind",
+        ),
+    )
+}
 
 pub const RULE_REJECT: Cause = Cause {
     name: "rule-reject",
@@ -101,7 +150,7 @@ fn queue_drop(case: &Case) -> Option<Draft> {
         is_refused
             || drop.is_after_queue() && rules::behind_drop(case, case.trip)?.candidates.is_empty(),
     )?;
-    let rule = rules::behind_queue(case).and_then(rules::sole);
+    let rule = rules::behind_handover(case, Action::Queue).and_then(rules::sole);
     let (headline, fate, advice) = match is_refused {
         true => (
             "no program took it from the queue",

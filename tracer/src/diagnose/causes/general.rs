@@ -40,7 +40,23 @@ fn packet_dropped(case: &Case) -> Option<Draft> {
         .and(drop.route.as_ref().map(|route| format!("it was routed to {}", route.device.name)))
         .and(case.link(at).map(state))
         .and(case.refusal());
-    Some(draft.fix(check))
+    let Some(bridge) = bridge_left(case, at) else { return Some(draft.fix(check)) };
+    let (port, bridge) = (&at.seen.device.name, &bridge.name);
+    let join = format!("ip link set {} master {}", shell_word(port), shell_word(bridge));
+    let draft = draft.because(format!("the frame was for {bridge}, and {port} is not its port"));
+    Some(
+        draft
+            .fix("put the device back in the bridge, or recreate its pod")
+            .run([case.command(at.place(), join)]),
+    )
+}
+
+/// The bridge that the frame was for, if it came in by a device that is in none.
+fn bridge_left<'a>(case: &Case<'a>, at: &Sighting) -> Option<&'a Link> {
+    require(at.is_drop_for("OTHERHOST") && case.link(at)?.master.is_none())?;
+    let wanted = case.arrival(at)?.seen.ethernet?.dst;
+    let links = &case.namespace(at.place())?.links;
+    links.iter().find(|link| link.kind == "bridge" && link.mac == Some(wanted))
 }
 
 pub const REFUSED: Cause = Cause {

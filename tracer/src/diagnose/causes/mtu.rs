@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::prelude::*;
 use crate::flow::reply::fragments_of;
+use crate::model::observation::Drop;
 use crate::model::packet::IcmpKind;
 
 /// Every link that carries IPv6 passes a packet of this size.
@@ -38,9 +39,9 @@ fn too_big_here(case: &Case) -> Option<Draft> {
     let is_routed = drop.is("PKT_TOO_BIG");
     require(is_routed || drop.is_unexplained())?;
     let namespace = case.namespace(at.place())?;
-    let link = match &drop.route {
-        Some(hop) if is_routed => namespace.link(hop.device.index)?,
-        _ => case.link(at)?,
+    let (place, link) = match &drop.route {
+        Some(hop) if is_routed => (at.place(), namespace.link(hop.device.index)?),
+        _ => narrow_peer(case, at, drop).or(Some(at.place()).zip(case.link(at)))?,
     };
     let too_big = |trip: &'_ Trip| match trip.error()?.kind {
         IcmpKind::TooBig { mtu } => Some(mtu),
@@ -70,7 +71,7 @@ fn too_big_here(case: &Case) -> Option<Draft> {
         case.packet(at),
         size(at),
         link.name,
-        case.place(at.place())
+        case.place(place)
     );
     let draft = Draft::proven(format!("too big for {} (MTU {mtu})", link.name), summary)
         .because(format!("the kernel's account is {}", reasons::source(drop)))
@@ -84,15 +85,30 @@ fn too_big_here(case: &Case) -> Option<Draft> {
     }))
 }
 
+fn is_veth_drop(case: &Case, at: &Sighting, drop: &Drop) -> bool {
+    drop.is_unexplained()
+        && ["veth_xmit", "dev_forward_skb"].iter().any(|name| drop.function.contains(name))
+        && case.link(at).is_none_or(|link| link.carrier)
+}
+
+/// A veth refuses what its other end cannot take. The packets that came the other way show that end.
+fn narrow_peer<'a>(case: &Case<'a>, at: &Sighting, drop: &Drop) -> Option<(Place, &'a Link)> {
+    require(is_veth_drop(case, at, drop))?;
+    let mut steps = case.flow.trips.iter().flat_map(|trip| trip.sightings().windows(2));
+    let peer = steps.find_map(|pair| {
+        let [sent, came] = pair else { return None };
+        let is_here = came.place() == at.place() && came.seen.device == at.seen.device;
+        let is_across = sent.node == at.node && sent.place() != at.place();
+        (is_here && is_across && came.is_receive() && sent.is_transmit()).then_some(sent)
+    })?;
+    let link = case.link(peer).filter(|link| link.kind == "veth" && size(at) > link.mtu)?;
+    Some((peer.place(), link))
+}
+
 fn too_big_beyond(case: &Case) -> Option<Draft> {
-    let is_veth_drop = |(at, drop): &(&Sighting, &crate::model::observation::Drop)| {
-        drop.is_unexplained()
-            && ["veth_xmit", "dev_forward_skb"].iter().any(|name| drop.function.contains(name))
-            && case.link(at).is_none_or(|link| link.carrier)
-    };
     let last = case.last();
     let vanished = case.symptom == Symptom::Unanswered && (last.is_plain() || last.is_transmit());
-    require(vanished || case.drop().is_some_and(|drop| is_veth_drop(&drop)))?;
+    require(vanished || case.drop().is_some_and(|(at, drop)| is_veth_drop(case, at, drop)))?;
     let sent = case.trip.path().rfind(|at| at.is_hop()).filter(|&at| size(at) > SURELY_FITS)?;
     let seq = case.trip.tcp()?.seq;
     let size_here = |trip: &Trip| trip.within(sent.place()).rfind(|at| at.is_hop()).map(size);

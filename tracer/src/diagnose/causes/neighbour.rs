@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use super::prelude::*;
+use crate::model::link::Neighbour;
 
 /// The address that is asked for, and the device on which.
 fn next_hop<'a>(case: &Case<'a>, at: &Sighting) -> Option<(IpAddr, &'a Link)> {
@@ -18,11 +19,45 @@ pub const UNANSWERED: Cause = Cause {
     title: "the next hop does not answer ARP or neighbour discovery",
     happens: "Nothing on the link has that address: the pod is gone, or the next node is down. The \
               packet waits for three seconds, and is then dropped.",
-    evidence: "That drop was seen, or the packet never left and the neighbour entry is unresolved.",
+    evidence: "That drop was seen, or the packet never left and the neighbour entry is unresolved. \
+               A server whose way back to its client is unresolved is found too.",
     remedy: "If it is a pod's address, find why it is still an endpoint. If it is a gateway, check \
              that host and the route.",
-    diagnose: unanswered,
+    diagnose: |case| unanswered(case).or_else(|| unanswered_on_way_back(case)),
 };
+
+fn is_unresolved(entry: &Neighbour) -> bool {
+    matches!(&*entry.state, "INCOMPLETE" | "FAILED")
+}
+
+fn method(address: IpAddr) -> &'static str {
+    if address.is_ipv4() { "ARP" } else { "neighbour discovery" }
+}
+
+/// A reply that waits for its next hop is not seen until it is dropped, so the server looks silent.
+fn unanswered_on_way_back(case: &Case) -> Option<Draft> {
+    let at = case.last();
+    require(case.symptom == Symptom::Unanswered && case.is_opening() && !at.is_transmit())?;
+    let (place, client) = (at.place(), at.tuple().src.ip());
+    case.local_owner(place, at.tuple().dst.ip())?;
+    let route = case.route(place, client, 0).filter(|route| !route.is_local)?;
+    let (address, device) = (route.gateway.unwrap_or(client), route.device?);
+    let entries = ask!(case, place, Neighbours { netns: place.netns, address })?;
+    let entry = entries.iter().find(|entry| entry.device == device && is_unresolved(entry))?;
+    let device = case.device_name(place, Some(device));
+    let summary = format!(
+        "{} arrived in {}, which cannot send a reply: {address} does not answer {} on {device}",
+        case.packet(at),
+        case.place(place),
+        method(address)
+    );
+    let draft = Draft::likely(format!("{address} does not answer on {device}"), summary)
+        .because(case.fate())
+        .because(format!("the neighbour entry of {address} is {}", entry.state));
+    Some(draft.fix(format!(
+        "check that {address} is on that link, and that the route to {client} is right"
+    )))
+}
 
 fn unanswered(case: &Case) -> Option<Draft> {
     let at = case.last();
@@ -40,8 +75,8 @@ fn unanswered(case: &Case) -> Option<Draft> {
     let (address, link) = next_hop(case, at)?;
     let entries = ask!(case, at.place(), Neighbours { netns: at.seen.netns, address });
     let entry = entries.into_iter().flatten().find(|entry| entry.device == link.index);
-    require(has_failed || matches!(&*entry?.state, "INCOMPLETE" | "FAILED"))?;
-    let method = if address.is_ipv4() { "ARP" } else { "neighbour discovery" };
+    require(has_failed || is_unresolved(entry?))?;
+    let method = method(address);
     let summary = format!(
         "{} could not be sent: {address} does not answer {method} on {} in {}",
         case.packet(at),
@@ -89,19 +124,23 @@ fn stale(case: &Case) -> Option<Draft> {
         .sightings()
         .iter()
         .find_map(|at| Some((at.place(), case.local_owner(at.place(), address)?.mac?)));
+    // The entry is right, and the frame came in by a device that does not lead to its owner.
+    require(owner.is_none_or(|(_, actual)| actual != mac))?;
     let summary = format!(
         "{} sent {} to {mac} for {address} on {}, and no device that got the frame has that MAC address",
         case.place(sent.place()),
         case.packet(sent),
         link.name
     );
-    let is_proven = owner.is_some_and(|(_, actual)| actual != mac);
-    let draft = Draft::new(is_proven, format!("stale MAC address for {address}"), summary)
+    let draft = Draft::new(owner.is_some(), format!("stale MAC address for {address}"), summary)
         .because(format!("it was discarded as another host's, last {}", case.at(end)))
         .and(owner.map(|(place, actual)| {
             format!("{address} is at {actual} now, in {}", case.place(place))
         }))
         .and(entry.map(|entry| format!("the neighbour entry is {}", entry.state)))
+        .and((owner.is_none() && link.kind == "bridge").then(|| {
+            format!("if a pod does have {mac}, {} does not lead to it: see `bridge link` and `bridge fdb`", link.name)
+        }))
         .fix(format!(
             "forget the entry; if nothing has {address} any more, find why it is still in use"
         ));

@@ -316,6 +316,9 @@ fn wrong_source(case: &Case) -> Option<Draft> {
         format!("the server answered, but the reply {}, {}", arrived_wrong(case), case.at(last));
     let draft = Draft::proven("reply has the wrong source", summary)
         .and(nat.and_then(|nat| translation(case, nat)))
+        .and(nat.and_then(Sighting::conntrack).filter(|entry| entry.zone != 0).map(|entry| {
+            format!("its entry is in conntrack zone {}, where the reply must be too", entry.zone)
+        }))
         .because(origin)
         .and(reception(case));
     Some(draft.fix(match last.is_plain() {

@@ -162,7 +162,7 @@ pub const REDIRECT: Cause = Cause {
 fn redirected(case: &Case) -> Option<Draft> {
     case.trip
         .path()
-        .filter(|at| at.is_receive() && !at.is_plain())
+        .filter(|at| at.is_hop() && !at.is_plain())
         .find_map(|came| redirected_after(case, came))
 }
 
@@ -177,6 +177,7 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Draft> {
         ["redirect", "mirred", "__bpf_tx"].iter().any(|it| drop.function.contains(it))
     });
     let is_seen = site.is_some() || next.seen.redirected && !came.seen.redirected || has_failed;
+    require(is_seen || came.is_receive())?;
     // Whatever has an entry went through netfilter, and routing would have lowered the TTL.
     require(
         is_seen
@@ -191,7 +192,8 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Draft> {
     let namespace = case.node_namespace(place)?;
     let master = |at: &Sighting| namespace.link(at.seen.device.index).and_then(|link| link.master);
     require(is_seen || master(came).is_none() || master(came) != master(next))?;
-    let hook = Hook::of(case, came, site.unwrap_or_default(), "redirect");
+    let site = site.unwrap_or(TcSite { egress: came.is_transmit(), ..TcSite::default() });
+    let hook = Hook::of(case, came, site, "redirect");
     require(!hook.suspects.is_empty())?;
 
     let (dst, has_left) = (came.outer_tuple().dst, next.is_transmit());
@@ -215,6 +217,8 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Draft> {
         format!("NAT was not undone, and it {}", super::reply::arrived_wrong(case))
     } else if is_untranslated && is_service() {
         format!("the Service address {dst} was never translated")
+    } else if let Some(pod) = is_seen.then(|| missed_pod(case, came, next)).flatten() {
+        format!("it left the node, and never reached the pod behind {}", pod.name)
     } else {
         let (end, drop) = case.drop().filter(|_| is_seen)?;
         require(
@@ -224,14 +228,26 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Draft> {
         "it came to a device that it was not meant for".into()
     };
     let summary = format!(
-        "{} was redirected to {} by {}, past the host's stack, so {harm}",
+        "{} was redirected to {} by {}{}, so {harm}",
         case.packet(came),
         next.seen.device.name,
-        hook.culprit(case)
+        hook.culprit(case),
+        if hook.egress { "" } else { ", past the host's stack" }
     );
     let draft = Draft::new(is_seen && hook.is_certain(), hook.headline("redirected"), summary)
         .and(local_destination(case, came))
         .because(case.fate())
         .and(hook.evidence(case));
     Some(draft.fix(advice(case, came)))
+}
+
+/// The device of the local pod that the packet was for, if it went out to the network instead.
+fn missed_pod<'a>(case: &Case<'a>, came: &Sighting, next: &Sighting) -> Option<&'a Link> {
+    require(std::ptr::eq(case.silent_exit()?, next) && case.link(next)?.kind != "ifb")?;
+    if came.is_transmit() {
+        return case.link(came).filter(|_| case.is_toward_pod(came));
+    }
+    let route = case.route(came.place(), came.outer_tuple().dst.ip(), came.seen.mark)?;
+    let link = case.namespace(came.place())?.link(route.device?)?;
+    (route.gateway.is_none() && link.leads_to_pod()).then_some(link)
 }

@@ -8,6 +8,7 @@ mod tcp;
 
 use std::time::Duration;
 
+pub use self::tcp::is_server_reset;
 use super::reply::{ClientSide, Source, is_complete};
 use crate::model::flow::{Flow, Symptom, Trouble};
 use crate::model::report::Verdict;
@@ -200,6 +201,7 @@ fn trouble_of(flow: &Flow, side: Option<&ClientSide>, unanswered: usize, clock: 
             }
             Some(_) => None,
             None if tcp::is_discarded_copy(trip) && at != unanswered => None,
+            None if tcp::is_rejection_of(trip, &flow.trips[latest_attempt]) => None,
             None => {
                 latest_attempt = if trip.role == role { at } else { latest_attempt };
                 defect(flow, side, trip).map(|symptom| Trouble { trip: at, symptom })

@@ -29,6 +29,16 @@ pub fn is_discarded_copy(trip: &Trip) -> bool {
         })
 }
 
+/// The reset that a netfilter rule sent as it dropped the attempt. What becomes of it is an effect:
+/// a bridge sends it straight out of the port, with NAT not undone.
+pub fn is_rejection_of(reset: &Trip, attempt: &Trip) -> bool {
+    reset.role != attempt.role
+        && reset.tcp().is_some_and(|tcp| tcp.has(Tcp::RST))
+        && attempt.fatal_drop().is_some_and(|(at, drop)| {
+            drop.is_netfilter() && reset.is_born_here() && at.place() == reset.first().place()
+        })
+}
+
 fn is_sound(flow: &Flow, side: Option<&ClientSide>, trip: &Trip) -> bool {
     match defect(flow, side, trip) {
         Some(Symptom::Dropped) => is_discarded_copy(trip),
@@ -195,6 +205,15 @@ fn stalled(
     (clock.now < deadline).then_some(Outcome { is_waiting: until.is_some(), until, ..so_far })
 }
 
+/// The server's own TCP reset the connection, with not a byte sent since the request.
+pub fn is_server_reset(reset: &Trip, request: &Trip) -> bool {
+    let is_next = |(own, asked): (&Tcp, &Tcp)| own.has(Tcp::RST) && own.seq == asked.ack;
+    reset.is(Role::Reply)
+        && reset.tcp().zip(request.tcp()).is_some_and(is_next)
+        && reset.is_born_here()
+        && reset.first().place() == request.last().place()
+}
+
 /// A request that TCP acknowledged, and that the application never answered.
 fn ignored(flow: &Flow, waits: &[Wait], clock: Clock) -> Option<Outcome> {
     let asks = |trip: &Trip| {
@@ -215,15 +234,17 @@ fn ignored(flow: &Flow, waits: &[Wait], clock: Clock) -> Option<Outcome> {
     };
     let deadline = clock.deadline(request.began());
     let mut in_time = flow.trips[at + 1..].iter().filter(|trip| trip.began() <= deadline);
-    if in_time.any(shows_answer) {
-        return None;
+    let trouble = Trouble { trip: at, symptom: Symptom::Ignored };
+    if let Some(first) = in_time.find(|trip| shows_answer(trip)) {
+        let is_abandoned = position(flow, Role::Request, Tcp::FIN).is_some();
+        let is_cut_off = is_server_reset(first, request) && !is_abandoned;
+        return is_cut_off.then(|| Outcome::failed(trouble, None));
     }
     // The server is not late while the client is still sending.
     let is_sending = |trip: &&Trip| trip.is(Role::Request) && data_length(trip) > 0;
     let since = flow.trips.iter().rfind(is_sending).map_or(request.began(), Trip::began);
     let last_ack = flow.trips_of(Role::Reply).filter_map(Trip::tcp).next_back()?.ack;
     let is_upload = last_ack.wrapping_sub(request.tcp()?.seq) > 1 << 16;
-    let trouble = Trouble { trip: at, symptom: Symptom::Ignored };
     (!is_upload).then(|| Outcome::stuck(flow, trouble, since, clock))
 }
 

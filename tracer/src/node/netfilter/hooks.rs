@@ -143,7 +143,7 @@ impl<'a> Journey<'a> {
             Action::Notrack => {
                 priority(base) <= libc::NF_IP_PRI_CONNTRACK || base.hook == Hook::Ingress
             }
-            Action::Drop | Action::Reject | Action::Queue => {
+            Action::Drop | Action::Reject | Action::Queue | Action::Proxy => {
                 !self.was_left_behind(base) && (!base.is_nat() || self.may_be_first())
             }
         };

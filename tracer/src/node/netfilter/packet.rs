@@ -155,7 +155,7 @@ impl<'a> Packet<'a> {
             {
                 0
             }
-            Action::Drop | Action::Reject | Action::Queue => u128::MAX,
+            Action::Drop | Action::Reject | Action::Queue | Action::Proxy => u128::MAX,
             // The entry may have been read after the rule acted on it.
             Action::Snat => status::DNAT.into(),
             Action::Dnat | Action::Notrack => 0,

@@ -63,7 +63,9 @@ pub enum Statement {
     Nat(Box<Nat>),
     /// Ends the chain by handing the packet to a program in user space.
     Queue(CompactString),
-    /// Ends the chain by handing the packet to a proxy or a device.
+    /// Ends the chain by handing the packet to a socket, or by dropping it if there is none.
+    Proxy(CompactString),
+    /// Ends the chain in some other way, such as by handing the packet to a device.
     Divert(CompactString),
 }
 

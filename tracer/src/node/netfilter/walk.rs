@@ -247,17 +247,15 @@ impl<'a, 'w> Walk<'a, 'w> {
             }
             Statement::Reject(_) => self.hit(Action::Reject, NatRange::default(), *state),
             Statement::Nat(nat) => self.nat(nat, *state, onward)?,
-            Statement::Queue(_) => {
-                self.record(Action::Queue, NatRange::default(), *state);
-                self.pass(*state);
-            }
+            Statement::Queue(_) => self.hand_over(Action::Queue, *state),
+            Statement::Proxy(_) => self.hand_over(Action::Proxy, *state),
             Statement::Divert(_) => self.pass(*state),
             _ => {}
         }
-        use Statement::{Divert, Nat, Queue, Reject, Verdict, VerdictMap};
+        use Statement::{Divert, Nat, Proxy, Queue, Reject, Verdict, VerdictMap};
         Ok(matches!(
             statement,
-            Verdict(_) | VerdictMap(_) | Reject(_) | Nat(_) | Queue(_) | Divert(_)
+            Verdict(_) | VerdictMap(_) | Reject(_) | Nat(_) | Queue(_) | Proxy(_) | Divert(_)
         ))
     }
 
@@ -356,6 +354,12 @@ impl<'a, 'w> Walk<'a, 'w> {
     fn pass(&mut self, state: State) {
         self.exits += 1;
         include(&mut self.outcome.passed, state);
+    }
+
+    /// The packet goes on unless a program outside the ruleset stops it.
+    fn hand_over(&mut self, action: Action, state: State) {
+        self.record(action, NatRange::default(), state);
+        self.pass(state);
     }
 
     fn hit(&mut self, action: Action, to: NatRange, state: State) {

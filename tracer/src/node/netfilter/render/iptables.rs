@@ -118,6 +118,7 @@ impl Arguments {
             Statement::Undecided(text)
             | Statement::Effect(text)
             | Statement::Queue(text)
+            | Statement::Proxy(text)
             | Statement::Divert(text)
             | Statement::LoadMark { text, .. } => self.inexact(text),
             Statement::SetMark { keep, flip } => {

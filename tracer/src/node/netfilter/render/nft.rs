@@ -130,6 +130,7 @@ impl<'a> Writer<'a> {
             Statement::Undecided(text)
             | Statement::Effect(text)
             | Statement::Queue(text)
+            | Statement::Proxy(text)
             | Statement::Divert(text)
             | Statement::LoadMark { text, .. } => self.inexact(text),
             Statement::Comment => String::new(),

@@ -17,7 +17,7 @@ impl Extension<'_> {
     pub fn decode_target(&self) -> Statement {
         let name = || format_compact!("-j {}", self.name);
         match self.name {
-            "TPROXY" | "SYNPROXY" | "NETMAP" => Statement::Divert(name()),
+            "SYNPROXY" | "NETMAP" => Statement::Divert(name()),
             "HMARK" => Statement::LoadMark { bits: u32::MAX, text: name() },
             _ => self.known_target().unwrap_or_else(|| Statement::Effect(name())),
         }
@@ -38,6 +38,10 @@ impl Extension<'_> {
             }
             "NFQUEUE" => {
                 Statement::Queue(format_compact!("-j NFQUEUE --queue-num {}", info.u16(0)?))
+            }
+            "TPROXY" => {
+                let port = info.be16(if self.revision == 0 { 12 } else { 24 })?;
+                Statement::Proxy(format_compact!("-j TPROXY --on-port {port}"))
             }
             "NOTRACK" => Statement::Notrack("-j NOTRACK"),
             "CT" if info.u16(0)? & CT_NOTRACK_ALIAS != 0 => Statement::Notrack("-j NOTRACK"),
