@@ -22,6 +22,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("tc/u32-redirect", &[ROUTED], u32_redirect);
     all.add("tc/taken-from-pod-on-egress", &[ROUTED, BRIDGED], |lab| taken_from_pod(lab, true));
     all.add("tc/taken-from-pod-on-ingress", &[ROUTED], |lab| taken_from_pod(lab, false));
+    all.add("healthy/mirrored-uplink", &[ROUTED, BRIDGED], mirrored_uplink);
     all.add("healthy/node-local-dns", &[ROUTED, BRIDGED.ipvs()], |lab| {
         let cache = NodeLocalDns::new(lab);
         Case::healthy().works(cache.web.dig(cache.target)).works(cache.web.dig_tcp(cache.target))
@@ -183,4 +184,19 @@ fn taken_from_pod(lab: &mut Lab, egress: bool) -> Case {
     )))
     .attempt(web.lookup(pod.endpoint()), TimesOut, expect)
     .fix(node.tc(format!("qdisc del dev {veth} clsact")))
+}
+
+/// A monitoring pod gets a copy of all that leaves the node, and discards it as another host's.
+fn mirrored_uplink(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let monitor = lab.pod(&node, "monitor");
+    let (_, app) = lab.app(&node);
+    let (uplink, target) = (&node.device, lab.node_port(&node, &app));
+    lab.given(node.tc(format!(
+        "qdisc add dev {uplink} clsact\n\
+         filter add dev {uplink} egress protocol ip pref 9 u32 match u32 0 0 \
+         action mirred egress mirror dev {}",
+        monitor.veth
+    )));
+    Case::healthy().works(lab.outside.echo(target)).works(lab.outside.get(target))
 }

@@ -1,6 +1,7 @@
 //! Whether a reply reached the client, and from the address that the client asked.
 
 use crate::model::flow::Flow;
+use crate::model::observation::Drop;
 use crate::model::packet::Tcp;
 use crate::model::trip::{Sighting, Trip};
 use crate::model::{Event, Protocol, Tuple};
@@ -84,6 +85,26 @@ impl<'a> ClientSide<'a> {
         }
     }
 
+    /// The reply went back to a client beyond the trace, and what was seen after that is a copy
+    /// that a mirror or a TEE rule sent elsewhere.
+    pub fn ends_with_copy(&self, reply: &Trip) -> bool {
+        let (origin, last) = (self.origin, reply.last());
+        if self.is_local || last.is_plain() || last.node != origin.node {
+            return false;
+        }
+        let is_way_back = |at: &Sighting| {
+            at.is_transmit()
+                && at.seen.device == origin.seen.device
+                && at.tuple() == self.asked.reversed()
+                && at.seen.ethernet.map(|it| it.dst) == origin.seen.ethernet.map(|it| it.src)
+        };
+        let mut later = reply.within(origin.place()).skip_while(|at| !is_way_back(at)).skip(1);
+        let is_copied = later.clone().any(Sighting::is_transmit)
+            && later.all(|at| at.drop().is_none() && !at.seen.redirected);
+        let is_for_another = |drop: &Drop| drop.is("OTHERHOST") || drop.is("IP_INADDRERRORS");
+        is_copied && last.drop().is_none_or(is_for_another)
+    }
+
     /// The reply got as near to the client as the trace can follow it.
     pub fn has_arrived(&self, reply: &Trip) -> bool {
         let last = reply.last();
@@ -91,7 +112,7 @@ impl<'a> ClientSide<'a> {
         if last.is_plain() {
             return reply.sightings().iter().any(|seen| seen.node == self.origin.node);
         }
-        if last.is_delivery() || last.is_icmp_arrival() {
+        if last.is_delivery() || last.is_icmp_arrival() || self.ends_with_copy(reply) {
             return true;
         }
         if last.place() == self.origin.place() {

@@ -176,7 +176,8 @@ fn defect(flow: &Flow, side: Option<&ClientSide>, trip: &Trip) -> Option<Symptom
     if trip.role == Role::Reply && side.is_some_and(|side| side.source(trip) == Source::Wrong) {
         Some(Symptom::WrongSource)
     } else if trip.fatal_drop().is_some() {
-        Some(Symptom::Dropped)
+        let is_copy = trip.role == Role::Reply && side.is_some_and(|it| it.ends_with_copy(trip));
+        (!is_copy).then_some(Symptom::Dropped)
     } else if trip.last().is_delivery()
         && trip.within(trip.last().place()).any(Sighting::is_corrupt)
     {
