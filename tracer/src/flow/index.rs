@@ -101,10 +101,21 @@ impl Index {
         self.flows.get(&key).copied()
     }
 
-    /// The newest flow takes a key over. `owned` remembers it for [`Self::forget`].
-    pub fn add(&mut self, key: Key, id: FlowId, owned: &mut Vec<Key>) {
-        if self.flows.insert(key, id) != Some(id) {
-            owned.push(key);
+    /// The newest flow takes a key over, and the one that lost it is returned. `owned` remembers
+    /// the key for [`Self::forget`].
+    pub fn add(&mut self, key: Key, id: FlowId, owned: &mut Vec<Key>) -> Option<FlowId> {
+        let holder = self.flows.insert(key, id);
+        if holder == Some(id) {
+            return None;
+        }
+        owned.push(key);
+        holder
+    }
+
+    /// Gives a flow back those of its keys that no other holds any longer.
+    pub fn restore(&mut self, id: FlowId, keys: &[Key]) {
+        for &key in keys {
+            self.flows.entry(key).or_insert(id);
         }
     }
 

@@ -5,6 +5,7 @@ mod dns;
 mod index;
 pub mod judge;
 pub mod reply;
+mod rivals;
 mod selection;
 mod tracker;
 mod trips;

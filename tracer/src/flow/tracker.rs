@@ -10,12 +10,12 @@ use foldhash::HashMap;
 
 use super::index::{Index, Key, fragment_id};
 use super::trips::{self, continues};
-use super::{compact, dns};
+use super::{compact, dns, rivals};
 use crate::model::flow::{Flow, FlowId};
 use crate::model::observation::Conntrack;
 use crate::model::packet::{Body, DNS_PORT, Tcp};
 use crate::model::trip::{Role, Sighting, Trip};
-use crate::model::{Event, Packet, Tuple};
+use crate::model::{Event, Packet, Protocol, Tuple};
 
 const MOST_KEYS: usize = 256;
 const RECENT_TRIPS: usize = 16;
@@ -36,6 +36,8 @@ struct Tracked {
     /// Of recent trips, whose addresses NAT may still change.
     packet_keys: Vec<Key>,
     tuples: Vec<Tuple>,
+    /// Flows that also have addresses by which the index now finds this one.
+    rivals: Vec<FlowId>,
     /// NAT has given its packet addresses that conntrack may yet find to be another flow's.
     awaits_confirmation: bool,
     /// It has been reported, and stays only to take in its stragglers.
@@ -100,6 +102,9 @@ impl Tracker {
         if let Some(tracked) = self.flows.remove(&id) {
             self.sightings -= tracked.flow.sightings().count();
             self.index.forget(id, tracked.keys.into_iter().chain(tracked.packet_keys));
+            for rival in tracked.rivals.iter().filter_map(|rival| self.flows.get(rival)) {
+                self.index.restore(rival.flow.id, &rival.keys);
+            }
         }
     }
 
@@ -127,8 +132,10 @@ impl Tracker {
     fn by_addresses(&self, at: &Sighting, packet: &Packet) -> Option<(FlowId, Role)> {
         let look_up = |tuple: Tuple, id| {
             let get = |role| {
-                let key = Key::conversation(at, packet.protocol, as_request(tuple, role), id);
-                self.index.get(key).map(|flow| (flow, role))
+                let request = as_request(tuple, role);
+                let holder = self.index.get(Key::conversation(at, packet.protocol, request, id))?;
+                let fit = |flow: &Flow| rivals::fit(flow, role, at, packet);
+                Some((self.best_fit(holder, request, fit), role))
             };
             get(Role::Request).or_else(|| get(Role::Reply))
         };
@@ -143,6 +150,36 @@ impl Tracker {
             Some(dns) => look_up(tuple, Some(dns.id))
                 .or_else(|| look_up(tuple, None).filter(|(id, _)| !self.flows[id].flow.is_dns)),
         })
+    }
+
+    /// Of the flows that have these addresses. A tie goes to the one that the index holds.
+    fn best_fit(
+        &self,
+        holder: FlowId,
+        request: Tuple,
+        fit: impl Fn(&Flow) -> rivals::Fit,
+    ) -> FlowId {
+        let Some(held) = self.flows.get(&holder).filter(|it| !it.rivals.is_empty()) else {
+            return holder;
+        };
+        let others = held.rivals.iter().filter_map(|rival| self.flows.get(rival));
+        let candidates = others.filter(|it| it.tuples.contains(&request)).chain([held]);
+        candidates.max_by_key(|it| fit(&it.flow)).map_or(holder, |it| it.flow.id)
+    }
+
+    /// A flow inherits the rivals of those whose addresses it took, and keeps the ones that are
+    /// open and are not just an earlier use of its own addresses.
+    fn settle_rivals(&mut self, id: FlowId) {
+        let own = &self.flows[&id];
+        let direct = own.rivals.iter().filter_map(|rival| self.flows.get(rival));
+        let inherited = direct.flat_map(|rival| &rival.rivals);
+        let is_rival = |other: &Tracked| !other.is_closed && other.flow.asked() != own.flow.asked();
+        let mut rivals: Vec<_> = own.rivals.iter().chain(inherited).copied().collect();
+        rivals.retain(|rival| self.flows.get(rival).is_some_and(is_rival));
+        rivals.sort_by_key(|rival| rival.0);
+        rivals.dedup();
+        rivals.drain(..rivals.len().saturating_sub(rivals::MOST));
+        self.flows.entry(id).and_modify(|own| own.rivals = rivals);
     }
 
     /// The addresses are those of an earlier flow, but this packet starts another.
@@ -293,6 +330,7 @@ impl Tracker {
             keys,
             packet_keys: Vec::new(),
             tuples: Vec::new(),
+            rivals: Vec::new(),
             awaits_confirmation: false,
             is_closed: false,
         };
@@ -320,7 +358,9 @@ impl Tracker {
             return Some(false);
         }
         dns::note(&mut tracked.flow, role, &sighting);
+        let rivals_before = tracked.rivals.len();
         let has_new_addresses = tracked.learn(&mut self.index, role, &sighting, trip.is_none());
+        let has_new_rivals = tracked.rivals.len() > rivals_before;
         match trip {
             Some(at) => self.sightings += trips::extend(&mut tracked.flow.trips[at], sighting),
             None => {
@@ -331,6 +371,9 @@ impl Tracker {
                 tracked.flow.trips.push(Trip::new(role, fingerprint, sighting));
                 self.sightings = self.sightings + 1 - compact::if_long(&mut tracked.flow);
             }
+        }
+        if has_new_rivals {
+            self.settle_rivals(id);
         }
         Some(has_new_addresses)
     }
@@ -368,10 +411,9 @@ impl Tracked {
         // A retry with a new id has the same addresses, and needs keys of its own.
         if starts_trip && role == Role::Request && dns_id.is_some() {
             self.tuples.clear();
-            Key::retries(at)
-                .into_iter()
-                .flatten()
-                .for_each(|key| index.add(key, id, &mut self.keys));
+            for key in Key::retries(at).into_iter().flatten() {
+                index.add(key, id, &mut self.keys);
+            }
         }
         let entry = at.conntrack().map(|entry| {
             let own = if entry.is_reply { entry.reply } else { entry.original };
@@ -399,7 +441,9 @@ impl Tracked {
                 }
             }
             self.tuples.push(request);
-            index.add(key, id, &mut self.keys);
+            let displaced = index.add(key, id, &mut self.keys);
+            // Only a UDP socket talks to several peers at once.
+            self.rivals.extend(displaced.filter(|_| protocol == Protocol::Udp));
             index.add(Key::client(at, protocol, request.src, dns_id), id, &mut self.keys);
             if dns_id.is_some() {
                 // An ICMP error may quote too little to hold the id, and so may a paged packet.

@@ -7,6 +7,7 @@ mod command;
 mod fixtures;
 mod hostile;
 mod html;
+mod interleaving;
 mod live_merge;
 mod merge;
 mod plain;
