@@ -19,13 +19,14 @@ pub fn fixtures() -> BTreeMap<String, Vec<PathBuf>> {
 }
 
 #[test]
-fn the_founding_reports_in_a_narrow_and_a_wide_terminal() {
+fn the_recordings_in_a_narrow_and_a_wide_terminal() {
+    const HEALTHY: [&str; 2] = ["one-socket-bridged", "one-socket-routed-ipv6"];
     for (name, files) in fixtures() {
         let files = files.iter().map(|file| file.to_str().unwrap());
         let args: Vec<&str> = ["read"].into_iter().chain(files).collect();
         for columns in [80, 160] {
             let (status, text) = svctrace(columns, &args);
-            assert_eq!(status, 1);
+            assert_eq!(status, if HEALTHY.contains(&name.as_str()) { 0 } else { 1 }, "{name}");
             // A command is left whole, so that it can be copied.
             let is_command =
                 |line: &str| line.contains("ip netns exec") || line.contains("kubectl");
