@@ -1,5 +1,7 @@
 //! The node will not forward the packet, or sends it where no answer comes from.
 
+use std::ops::Range;
+
 use super::prelude::*;
 
 pub fn add(all: &mut Catalogue) {
@@ -192,16 +194,23 @@ fn neighbour_table_full(lab: &mut Lab) -> Case {
     let (pod, dns) = lab.dns(&node);
     let (family, limit) = (lab.layout.by_family("ipv4", "ipv6"), lab.dice.fresh(40..90));
     let crowd = lab.dice.network(lab.layout.ipv6);
-    let entry = |n| {
-        node.ip(format!(
-            "neighbour add {} lladdr 02:00:00:00:00:02 dev {} nud reachable",
-            nth(crowd, n),
-            node.device
-        ))
+    let entries = |numbers: Range<u16>, device: &str, state| {
+        let entry = |address| {
+            format!("neighbour add {address} lladdr 02:00:00:00:00:02 dev {device} nud {state}")
+        };
+        Vec::from_iter(numbers.map(|n| entry(nth(crowd, n)))).join("\n")
     };
+    // All namespaces share the table, and what any of them left in it makes room for one more.
+    let idle = lab.pod(&node, "idle");
+    let spare = entries(limit..limit + 200, &node.device, "reachable");
+    let until_refused = format!("ip -batch - 2>&1 <<END | grep 'No buffer space'\n{spare}\nEND");
     let hosts = [&*node, &*web, &*pod, &lab.outside];
     let flush = |states| hosts.map(|host| host.ip(format!("neighbour flush all {states}"))).into();
-    let set = |limit| Step::machine_sysctl(format!("{family}/neigh/default/gc_thresh3"), limit);
+    // Below gc_thresh2 a collection looks at one entry only, and leaves the rest for later.
+    let set = |limit| {
+        let key = |number| format!("{family}/neigh/default/gc_thresh{number}");
+        Step::machine_sysctl(key(2), limit / 2).then(Step::machine_sysctl(key(3), limit))
+    };
     // If the last free entry goes to the pod, it is the solicitation that finds no room.
     let expect = Expect::failed("neighbour-table-full").proven_or_likely().naming(&[
         &"gc_thresh3",
@@ -210,10 +219,12 @@ fn neighbour_table_full(lab: &mut Lab) -> Case {
     ]);
     Case::fault([
         node.sysctl(format!("{family}/neigh/{}/base_reachable_time_ms", node.device), 1_200_000),
+        idle.ip(entries(0..30, &idle.device, "noarp")),
         flush("nud reachable"),
-        (1..=limit).map(entry).collect(),
+        node.ip(entries(0..limit, &node.device, "reachable")),
         set(limit.into()),
         flush("nud noarp nud stale nud delay nud failed"),
+        node.feed("sh", until_refused),
     ])
     .attempt(web.lookup(dns.target()), TimesOut, expect)
     .printed_fix(set(1024))
