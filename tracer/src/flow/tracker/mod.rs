@@ -1,0 +1,178 @@
+//! Puts each sighting into its flow and its trip.
+
+mod matching;
+mod tracked;
+
+use foldhash::HashMap;
+
+use self::tracked::Tracked;
+use super::index::{Index, Key};
+use super::trips::{self, continues};
+use super::{compact, dns, rivals};
+use crate::model::flow::{Flow, FlowId};
+use crate::model::packet::{Body, DNS_PORT, Tcp};
+use crate::model::trip::{Role, Sighting, Trip};
+use crate::model::{Event, Tuple};
+
+const RECENT_TRIPS: usize = 16;
+
+pub struct Placed {
+    pub flow: FlowId,
+    pub role: Role,
+    pub is_new_flow: bool,
+    /// It shows addresses that the flow's earlier sightings did not.
+    pub has_new_addresses: bool,
+}
+
+#[derive(Default)]
+pub struct Tracker {
+    flows: HashMap<FlowId, Tracked>,
+    index: Index,
+    last_id: u64,
+    /// Most sightings are of the same packet as the one before.
+    previous: Option<(u64, FlowId, Role)>,
+    sightings: usize,
+}
+
+impl Tracker {
+    pub fn flow(&self, id: FlowId) -> Option<&Flow> {
+        self.flows.get(&id).map(|tracked| &tracked.flow)
+    }
+
+    /// How many sightings are held in memory.
+    pub fn sightings(&self) -> usize {
+        self.sightings
+    }
+
+    /// `None` for a packet that belongs to no flow and cannot start one.
+    pub fn place(&mut self, sighting: Sighting) -> Option<Placed> {
+        let is_broadcast =
+            sighting.seen.ethernet.is_some_and(|ethernet| ethernet.dst.0 == [0xff; 6]);
+        if sighting.packet.is_multicast() || (is_broadcast && sighting.is_hop()) {
+            return None;
+        }
+        if let Some((_, flow, role)) = self.previous
+            && let Some(trip) =
+                self.flows.get_mut(&flow).and_then(|it| it.unchanged_trip(role, &sighting))
+        {
+            let has_new_addresses = sighting.tunnel().is_some();
+            self.sightings += trips::extend(trip, sighting);
+            return Some(Placed { flow, role, is_new_flow: false, has_new_addresses });
+        }
+        let fingerprint = sighting.packet.fingerprint();
+        let found = self.find(&sighting, fingerprint);
+        let (id, role) = match found {
+            Some(found) => found,
+            None => self.open(&sighting)?,
+        };
+        self.previous = Some((fingerprint, id, role));
+        let has_new_addresses = self.add(id, role, sighting, fingerprint)?;
+        Some(Placed { flow: id, role, is_new_flow: found.is_none(), has_new_addresses })
+    }
+
+    /// Keeps just enough of a reported flow to recognise its stragglers.
+    pub fn close(&mut self, id: FlowId) {
+        let Some(tracked) = self.flows.get_mut(&id) else { return };
+        tracked.is_closed = true;
+        self.index.forget(id, tracked.packet_keys.drain(..));
+        self.sightings -= compact::to_first_sighting(&mut tracked.flow);
+    }
+
+    pub fn remove(&mut self, id: FlowId) {
+        if let Some(tracked) = self.flows.remove(&id) {
+            self.sightings -= tracked.flow.sightings().count();
+            self.index.forget(id, tracked.keys.into_iter().chain(tracked.packet_keys));
+            for rival in tracked.rivals.iter().filter_map(|rival| self.flows.get(rival)) {
+                self.index.restore(rival.flow.id, &rival.keys);
+            }
+        }
+    }
+
+    /// A flow inherits the rivals of those whose addresses it took, and keeps the ones that are
+    /// open and are not just an earlier use of its own addresses.
+    fn settle_rivals(&mut self, id: FlowId) {
+        let own = &self.flows[&id];
+        let direct = own.rivals.iter().filter_map(|rival| self.flows.get(rival));
+        let inherited = direct.flat_map(|rival| &rival.rivals);
+        let is_rival = |other: &Tracked| !other.is_closed && other.flow.asked() != own.flow.asked();
+        let mut rivals: Vec<_> = own.rivals.iter().chain(inherited).copied().collect();
+        rivals.retain(|rival| self.flows.get(rival).is_some_and(is_rival));
+        rivals.sort_by_key(|rival| rival.0);
+        rivals.dedup();
+        rivals.drain(..rivals.len().saturating_sub(rivals::MOST));
+        self.flows.entry(id).and_modify(|own| own.rivals = rivals);
+    }
+
+    fn open(&mut self, sighting: &Sighting) -> Option<(FlowId, Role)> {
+        let packet = &sighting.packet;
+        let tcp_drop = sighting.drop().filter(|drop| drop.function.starts_with("tcp_"));
+        let is_only_remark = matches!(sighting.seen.event, Event::Deliver(_) | Event::Flood)
+            || sighting.is_tidying()
+            || sighting.is_icmp_arrival()
+            || (tcp_drop.is_some() && !packet.tcp().is_some_and(Tcp::is_opening));
+        let is_request = match (&packet.body, sighting.conntrack()) {
+            _ if is_only_remark => return None,
+            (Body::IcmpError(_) | Body::Continuation, _) => return None,
+            (Body::Echo { reply, .. }, _) => !reply,
+            (Body::Udp(Some(dns)), _) => !dns.is_response,
+            (Body::Tcp(tcp), _) if tcp.has(Tcp::SYN) => tcp.is_opening(),
+            (_, Some(entry)) if entry.translates_destination() => !entry.is_reply,
+            (Body::Tcp(_), _) => packet.tuple.src.port() > packet.tuple.dst.port(),
+            (Body::Udp(None), _) => packet.tuple.src.port() != DNS_PORT,
+        };
+        self.last_id += 1;
+        let id = FlowId(self.last_id);
+        let asks_dns =
+            sighting.conntrack().is_some_and(|entry| entry.original.dst.port() == DNS_PORT);
+        let is_dns = (packet.is_dns_port() || asks_dns) && !matches!(packet.body, Body::Udp(None));
+        let trips = Vec::with_capacity(2);
+        let flow =
+            Flow { id, protocol: packet.protocol, is_dns, question: None, answer: None, trips };
+        self.flows.insert(id, Tracked::new(flow));
+        Some((id, if is_request { Role::Request } else { Role::Reply }))
+    }
+
+    /// Returns whether the sighting has new addresses.
+    fn add(
+        &mut self,
+        id: FlowId,
+        role: Role,
+        sighting: Sighting,
+        fingerprint: u64,
+    ) -> Option<bool> {
+        let tracked = self.flows.get_mut(&id)?;
+        if tracked.is_closed {
+            return Some(false);
+        }
+        let trips = &tracked.flow.trips;
+        let mut recent = (0..trips.len()).rev().take(RECENT_TRIPS);
+        let trip = recent
+            .find(|&at| trips[at].role == role && continues(&trips[at], &sighting, fingerprint));
+        if trip.is_none() && sighting.is_tidying() {
+            return Some(false);
+        }
+        dns::note(&mut tracked.flow, role, &sighting);
+        let rivals_before = tracked.rivals.len();
+        let has_new_addresses = tracked.learn(&mut self.index, role, &sighting, trip.is_none());
+        let has_new_rivals = tracked.rivals.len() > rivals_before;
+        match trip {
+            Some(at) => self.sightings += trips::extend(&mut tracked.flow.trips[at], sighting),
+            None => {
+                if tracked.packet_keys.len() >= 2 * RECENT_TRIPS {
+                    self.index.forget(id, tracked.packet_keys.drain(..RECENT_TRIPS));
+                }
+                self.index.add(Key::packet(fingerprint), id, &mut tracked.packet_keys);
+                tracked.flow.trips.push(Trip::new(role, fingerprint, sighting));
+                self.sightings = self.sightings + 1 - compact::if_long(&mut tracked.flow);
+            }
+        }
+        if has_new_rivals {
+            self.settle_rivals(id);
+        }
+        Some(has_new_addresses)
+    }
+}
+
+fn as_request(tuple: Tuple, role: Role) -> Tuple {
+    if role == Role::Request { tuple } else { tuple.reversed() }
+}
