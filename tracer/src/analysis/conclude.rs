@@ -1,10 +1,14 @@
 //! Looks at one flow: judges it, has it diagnosed, and reports it when the time has come.
 
 use std::hash::BuildHasher;
+use std::mem::replace;
 use std::time::Duration;
 
+use super::loss::EVENTS_LOST;
+use super::overload::{MOST_FLOWS, NO_ROOM};
 use super::{Analysis, Update};
 use crate::diagnose::{Brief, Wanted, question_hash};
+use crate::flow::Purpose;
 use crate::flow::judge::{self, Clock, Outcome};
 use crate::model::flow::FlowId;
 use crate::model::report::{Report, Verdict};
@@ -40,6 +44,9 @@ impl Analysis {
 
     pub(super) fn review(&mut self, id: FlowId, now: Timestamp) {
         let Some(mut outcome) = self.outcome(id, now, false) else { return self.forget(id) };
+        if outcome.is_waiting && self.backlog.is_crowded() && self.shelve(id, now) {
+            return;
+        }
         if let Some(wanted) = self.try_suspect(id, &mut outcome) {
             if self.waits_for(id, wanted, now) {
                 return self.put_off(id, now + Duration::from_nanos(1));
@@ -53,18 +60,24 @@ impl Analysis {
         }
         let Some(state) = self.states.get_mut(&id) else { return };
         (state.is_waiting, state.is_troubled) = (outcome.is_waiting, outcome.verdict.is_troubled());
+        state.is_overdue = outcome.is_overdue;
         let is_early = outcome.is_evident && !state.was_shown;
+        let is_newly_waiting = outcome.is_overdue && !state.was_shown_waiting;
         let lacks_finding = outcome.verdict == Verdict::Degraded && state.finding.is_none();
+        if outcome.is_overdue {
+            self.tracker.expire(id);
+        }
         if self.select_by_name(id, &outcome).is_some_and(|wanted| self.waits_for(id, wanted, now)) {
             return self.put_off(id, now + Duration::from_nanos(1));
         }
         if !self.is_reported(id, &outcome) {
             return match outcome.until {
                 Some(until) => self.put_off(id, until),
-                None => self.close(id, now, Update::Unselected(id)),
+                None => self.close(id, now, &outcome, Update::Unselected(id)),
             };
         }
-        if let Some(until) = outcome.until.filter(|_| !is_early && !lacks_finding) {
+        let has_news = is_early || is_newly_waiting || lacks_finding;
+        if let Some(until) = outcome.until.filter(|_| !has_news) {
             return self.put_off(id, until);
         }
         let Some(report) = self.report_or_ask(id, &outcome, now) else {
@@ -72,18 +85,32 @@ impl Analysis {
         };
         let Some(until) = outcome.until else {
             let update = self.unless_repeat(id, report, now);
-            return self.close(id, now, update);
+            return self.close(id, now, &outcome, update);
         };
-        let began = self.troubled_trip(id, &outcome).map(Trip::began);
-        if let Some(state) = self.states.get_mut(&id) {
-            state.was_shown |= is_early;
-            if is_early {
-                self.updates.push(Update::Early(report));
-            } else {
-                state.finding = began.zip(report.findings.into_iter().next().map(Box::new));
-            }
-        }
+        self.tell_so_far(id, &outcome, report, now);
         self.put_off(id, until);
+    }
+
+    /// Shows a failure or a wait before the verdict is final, and keeps a finding that will last.
+    fn tell_so_far(&mut self, id: FlowId, outcome: &Outcome, report: Box<Report>, now: Timestamp) {
+        let is_repeat = outcome.is_overdue && self.is_repeat(id, &report, now);
+        if outcome.is_overdue && outcome.verdict == Verdict::Failed {
+            self.bear_witness(id, Some(&report));
+        }
+        let about = self
+            .troubled_trip(id, outcome)
+            .map(Trip::began)
+            .zip(outcome.trouble.map(|it| it.symptom));
+        let Some(state) = self.states.get_mut(&id) else { return };
+        if outcome.is_overdue || !outcome.is_evident {
+            state.finding = about.zip(report.findings.first().cloned().map(Box::new));
+        }
+        if outcome.is_overdue && !replace(&mut state.was_shown_waiting, true) && !is_repeat {
+            self.updates.push(Update::Waiting(report.clone()));
+        }
+        if outcome.is_evident && !replace(&mut state.was_shown, true) && !is_repeat {
+            self.updates.push(Update::Early(report));
+        }
     }
 
     /// Concludes the flow with what is known. `note` says why, if its verdict is then unknown.
@@ -92,13 +119,14 @@ impl Analysis {
         if let Some(mut outcome) = self.outcome(id, now, true) {
             self.try_suspect(id, &mut outcome);
             self.select_by_name(id, &outcome);
-            outcome.note =
-                outcome.note.map(|own| note.filter(|_| outcome.is_waiting).unwrap_or(own));
+            if matches!(outcome.note, Some(judge::ENDED_AFTER | judge::STILL_WAITING)) {
+                outcome.note = note.or(outcome.note);
+            }
             let report =
                 self.is_reported(id, &outcome).then(|| self.report(id, &outcome, true).0).flatten();
             let update =
                 report.map_or(Update::Unselected(id), |report| self.unless_repeat(id, report, now));
-            self.updates.push(update);
+            self.conclude(id, &outcome, update);
         }
         self.forget(id);
     }
@@ -117,18 +145,19 @@ impl Analysis {
     }
 
     /// `None` for a flow that has been reported already.
-    fn outcome(&self, id: FlowId, now: Timestamp, is_ending: bool) -> Option<Outcome> {
+    pub(super) fn outcome(&self, id: FlowId, now: Timestamp, is_ending: bool) -> Option<Outcome> {
         self.states.get(&id).filter(|state| state.linger.is_none())?;
         let flow = self.tracker.flow(id)?;
-        let mut outcome =
-            judge::judge(flow, Clock { now, timeout: self.options.timeout, is_ending });
+        let clock = Clock { now, timeout: self.options.timeout, is_ending };
+        let mut outcome = judge::judge(flow, self.tracker.purpose(id), clock);
         self.losses.discount(flow, &mut outcome);
         Some(outcome)
     }
 
     fn is_reported(&self, id: FlowId, outcome: &Outcome) -> bool {
-        self.states.get(&id).is_some_and(|state| state.selected || state.was_shown)
-            || (self.options.selection.is_default() && outcome.verdict.is_troubled())
+        let is_wanted = self.states.get(&id).is_some_and(|state| state.selected || state.was_shown)
+            || (self.options.selection.is_default() && outcome.verdict.is_troubled());
+        is_wanted && self.tracker.purpose(id) != Some(Purpose::Broadcast)
     }
 
     pub(super) fn troubled_trip(&self, id: FlowId, outcome: &Outcome) -> Option<&Trip> {
@@ -168,9 +197,17 @@ impl Analysis {
         waits
     }
 
+    fn unless_repeat(&mut self, id: FlowId, report: Box<Report>, now: Timestamp) -> Update {
+        if self.is_repeat(id, &report, now) {
+            Update::Unselected(id)
+        } else {
+            Update::Final(report)
+        }
+    }
+
     /// A retry that comes after its question has been reported as failed, and fails the same way,
     /// is not news.
-    fn unless_repeat(&mut self, id: FlowId, report: Box<Report>, now: Timestamp) -> Update {
+    fn is_repeat(&mut self, id: FlowId, report: &Report, now: Timestamp) -> bool {
         let failure = report.findings.first().filter(|_| report.verdict == Verdict::Failed);
         let key = self.tracker.flow(id).filter(|_| failure.is_some()).and_then(|flow| {
             let asked = (
@@ -182,21 +219,34 @@ impl Analysis {
             Some(foldhash::quality::FixedState::default().hash_one(asked))
         });
         let Some((key, cause)) = key.zip(failure.map(|finding| finding.cause)) else {
-            return Update::Final(report);
+            return false;
         };
         let is_repeat = |&(earlier, began): &(&str, Timestamp)| {
             earlier == cause && (self.options.timeout..LAST_RETRY).contains(&(report.time - began))
         };
         if self.given_up.get(&key).is_some_and(is_repeat) {
-            return Update::Unselected(id);
+            return true;
         }
-        if now - report.time >= self.options.timeout && self.given_up.len() < super::MOST_FLOWS {
+        if now - report.time >= self.options.timeout && self.given_up.len() < MOST_FLOWS {
             self.given_up.insert(key, (cause, report.time));
         }
-        Update::Final(report)
+        false
     }
 
-    fn close(&mut self, id: FlowId, now: Timestamp, update: Update) {
+    /// Gives the flow's last update.
+    fn conclude(&mut self, id: FlowId, outcome: &Outcome, update: Update) {
+        self.bear_witness(
+            id,
+            if let Update::Final(report) = &update { Some(report) } else { None },
+        );
+        if self.states.get(&id).is_some_and(|state| self.may_report(state)) {
+            self.tally.concluded += 1;
+            self.tally.unjudged += u64::from(matches!(outcome.note, Some(EVENTS_LOST | NO_ROOM)));
+        }
+        self.updates.push(update);
+    }
+
+    fn close(&mut self, id: FlowId, now: Timestamp, outcome: &Outcome, update: Update) {
         let is_tcp = self.tracker.flow(id).is_some_and(|flow| flow.protocol == Protocol::Tcp);
         let Some(state) = self.states.get_mut(&id) else { return };
         let linger = match &update {
@@ -206,12 +256,12 @@ impl Analysis {
         };
         (state.linger, state.is_waiting, state.is_troubled) =
             (Some(linger), false, linger == LINGER_FAILED);
-        self.updates.push(update);
+        self.conclude(id, outcome, update);
         self.tracker.close(id);
         self.put_off(id, now + linger);
     }
 
-    fn forget(&mut self, id: FlowId) {
+    pub(super) fn forget(&mut self, id: FlowId) {
         self.states.remove(&id);
         self.tracker.remove(id);
     }

@@ -15,7 +15,9 @@ use crate::model::trip::{Role, Sighting, Trip};
 /// What was lost just before a flow's first sighting may have been its beginning.
 const MARGIN: Duration = Duration::from_secs(1);
 
-const EVENTS_LOST: &str = "some of its events were lost";
+pub const EVENTS_LOST: &str = "some of its events were lost";
+const PERHAPS_RETRIED: &str =
+    "some events were lost, so a retry or another copy may have got through unseen";
 const PERHAPS_SHED: &str = "svctrace was overloaded, and may have missed this flow's first packets";
 
 #[derive(Default)]
@@ -40,26 +42,36 @@ impl Losses {
         }
     }
 
-    /// Takes back whatever a gap could account for. Shedding cuts off only a flow's beginning, so
-    /// a success or a trouble that was seen to happen stands.
+    /// Takes back whatever a gap could account for. A trouble that was seen to happen stands, and
+    /// since shedding cuts off only a flow's beginning, so does a success after that.
     pub fn discount(&self, flow: &Flow, outcome: &mut Outcome) {
-        let is_seen = match outcome.trouble {
-            Some(trouble) => trouble.symptom.is_observed(),
-            None => outcome.verdict == Verdict::Ok,
+        let is_in_doubt = match outcome.trouble {
+            Some(trouble) if trouble.symptom.is_observed() => false,
+            None if outcome.verdict == Verdict::Ok => self.lost.touch(flow),
+            _ => self.lost.touch(flow) || self.shed.touch(flow),
         };
-        if self.lost.touch(flow) || (!is_seen && self.shed.touch(flow)) {
+        if is_in_doubt {
             (outcome.verdict, outcome.note) = (Verdict::Unknown, Some(EVENTS_LOST));
-            (outcome.trouble, outcome.suspect, outcome.is_evident) = (None, None, false);
+            (outcome.trouble, outcome.suspect) = (None, None);
+            (outcome.is_evident, outcome.is_overdue) = (false, false);
         }
     }
 
-    /// The root cause may lie in what was shed.
+    /// The root cause, or a recovery, may lie in the gap.
     pub fn qualify(&self, flow: &Flow, mut finding: Finding) -> Finding {
-        if self.shed.touch(flow) {
-            finding.certainty = Certainty::Likely;
-            finding.evidence.push(PERHAPS_SHED.into());
+        for (gaps, doubt) in [(&self.lost, PERHAPS_RETRIED), (&self.shed, PERHAPS_SHED)] {
+            if gaps.touch(flow) {
+                finding.certainty = Certainty::Likely;
+                finding.evidence.push(doubt.into());
+            }
         }
         finding
+    }
+
+    /// Whether the answer to a flow that was recorded from its opening on may have been lost.
+    pub fn may_hide_answer(&self, began: Timestamp, client_ports: [u16; 2]) -> bool {
+        let of_ports = client_ports.iter().filter_map(|port| self.lost.by_port.get(port));
+        of_ports.chain(&self.lost.of_any_flow).any(|&time| time >= began)
     }
 }
 

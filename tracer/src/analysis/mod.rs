@@ -3,9 +3,11 @@
 //! Each flow has a time at which it is next looked at, on the clock of the node nearest its
 //! client. A flow whose report needs facts asks for them and is looked at again at the next tick.
 
+mod backlog;
 mod by_name;
 mod conclude;
 mod loss;
+mod overload;
 mod queries;
 mod report;
 
@@ -16,19 +18,17 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use self::overload::{MOST_FLOWS, MOST_SIGHTINGS};
 use crate::diagnose::{FactStore, History, NodeRecord, Nodes};
 use crate::flow::judge::SETTLE;
 use crate::flow::{Selector, Tracker};
-use crate::model::flow::{Flow, FlowId};
+use crate::model::flow::{Flow, FlowId, Symptom};
 use crate::model::report::{Finding, Report};
 use crate::model::select::Selection;
 use crate::model::trip::{Role, Sighting};
 use crate::model::{Entry, NodeId, Observation, Packet, Query, Record, Timestamp};
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Past either of these, the oldest flows are concluded early, healthy ones first.
-const MOST_FLOWS: usize = 12_000;
-const MOST_SIGHTINGS: usize = 60_000;
 /// Beyond the timeout, a flow is diagnosed within this long of its trouble.
 const FACT_LIFETIME: Duration = Duration::from_secs(90);
 
@@ -50,6 +50,13 @@ impl Default for Options {
 pub enum Update {
     /// The flow has failed so far; a retry may still get through.
     Early(Box<Report>),
+    /// The timeout has passed, and the flow's verdict waits for its answer or its end.
+    Waiting(Box<Report>),
+    /// It has given up its timeline, and will have a brief report if it is one to report.
+    Shelved {
+        flow: FlowId,
+        is_wanted: bool,
+    },
     Final(Box<Report>),
     /// The flow is over, and is not one to report.
     Unselected(FlowId),
@@ -62,6 +69,18 @@ pub struct Placement {
     pub role: Role,
     /// The selectors match the flow so far.
     pub selected: bool,
+    /// No update will follow that says whether the flow is wanted.
+    pub is_decided: bool,
+    /// For a flow that is decided: it was reported as troubled, or may yet be.
+    pub is_troubled: bool,
+}
+
+/// How many of the flows that could have been reported have been concluded.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub concluded: u64,
+    /// Overload or lost events left these without a verdict.
+    pub unjudged: u64,
 }
 
 #[derive(Default)]
@@ -73,7 +92,11 @@ struct FlowState {
     is_candidate: bool,
     is_waiting: bool,
     is_troubled: bool,
+    is_overdue: bool,
     was_shown: bool,
+    was_shown_waiting: bool,
+    /// The key of the shelved flows that will take this one's finding.
+    witness_of: Option<u64>,
     /// Nothing was proven against an unanswered datagram, so none before this time is tried.
     acquitted_until: Timestamp,
     /// Whether the history knows the flow, and whether as an answered one.
@@ -82,8 +105,8 @@ struct FlowState {
     linger: Option<Duration>,
     /// Since when it has been waiting for which facts, and for how many rounds of them.
     asked: Option<(Timestamp, u64, u8)>,
-    /// A long flow's finding, made while the facts were fresh, and its packet's time.
-    finding: Option<(Timestamp, Box<Finding>)>,
+    /// A long flow's finding, made while the facts were fresh, with its packet's time and symptom.
+    finding: Option<((Timestamp, Symptom), Box<Finding>)>,
 }
 
 pub struct Analysis {
@@ -100,6 +123,8 @@ pub struct Analysis {
     facts_pruned_at: Timestamp,
     history: History,
     losses: loss::Losses,
+    backlog: backlog::Backlog,
+    tally: Tally,
     queries: queries::Queries,
     /// DNS questions that failed lately, whose further retries are not new flows.
     given_up: HashMap<u64, (&'static str, Timestamp)>,
@@ -122,6 +147,8 @@ impl Analysis {
             facts_pruned_at: Timestamp::default(),
             history: History::default(),
             losses: loss::Losses::default(),
+            backlog: backlog::Backlog::default(),
+            tally: Tally::default(),
             queries: queries::Queries::default(),
             given_up: HashMap::default(),
             updates: Vec::new(),
@@ -143,9 +170,10 @@ impl Analysis {
                     self.api_ready_at = self.api_ready_at.max(time + wait);
                     self.facts.expect_api();
                 }
+                let start = (**start).clone();
                 self.nodes.insert(
                     node,
-                    NodeRecord { start: (**start).clone(), began: time, latest: time },
+                    NodeRecord { start, began: time, latest: time, has_seen_answer: false },
                 );
             }
             Record::Fact(fact) => {
@@ -159,10 +187,15 @@ impl Analysis {
                 for id in self.flows_of(node) {
                     self.end_flow(id, time, None);
                 }
+                self.conclude_shelved(node, time, true);
                 self.due.remove(&node);
             }
         }
         None
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tally
     }
 
     pub fn stop_healthy_timelines(&mut self) {
@@ -201,11 +234,16 @@ impl Analysis {
 
     /// Some flow that began by then, and may be reported, is unanswered and has not timed out yet.
     pub fn is_waiting_for_flows_before(&self, time: Timestamp) -> bool {
-        self.states.iter().any(|(&id, state)| {
-            state.is_waiting
-                && (state.selected || state.is_candidate || self.options.selection.is_default())
-                && self.tracker.flow(id).is_some_and(|flow| flow.began() <= time)
-        })
+        self.backlog.is_waiting_for_flows_before(time)
+            || self.states.iter().any(|(&id, state)| {
+                state.is_waiting
+                    && self.may_report(state)
+                    && self.tracker.flow(id).is_some_and(|flow| flow.began() <= time)
+            })
+    }
+
+    fn may_report(&self, state: &FlowState) -> bool {
+        state.selected || state.is_candidate || self.options.selection.is_default()
     }
 
     fn flows_of(&self, node: NodeId) -> Vec<FlowId> {
@@ -222,18 +260,30 @@ impl Analysis {
         seen: Arc<Observation>,
     ) -> Option<Placement> {
         let packet = self.parse(&seen)?;
-        let placed = self.tracker.place(Sighting { node, time, seen, packet })?;
+        let sighting = Sighting { node, time, seen, packet };
+        if let Some(placement) = self.backlog.take(&sighting) {
+            return Some(placement);
+        }
+        let placed = self.tracker.place(sighting)?;
+        let placement = |state: &FlowState| Placement {
+            flow: placed.flow,
+            role: placed.role,
+            selected: state.selected,
+            is_decided: state.linger.is_some(),
+            is_troubled: state.is_troubled,
+        };
+        if placed.role == Role::Reply
+            && let Some(record) = self.nodes.get_mut(&node).filter(|it| !it.has_seen_answer)
+        {
+            record.has_seen_answer = self.tracker.flow(placed.flow)?.first_request().is_some();
+        }
         let state = self
             .states
             .entry(placed.flow)
             .or_insert_with(|| FlowState { node, ..FlowState::default() });
         if let Some(linger) = state.linger {
             state.due = if state.is_troubled { time + linger } else { state.due };
-            return Some(Placement {
-                flow: placed.flow,
-                role: placed.role,
-                selected: state.selected,
-            });
+            return Some(placement(state));
         }
         let flow = || self.tracker.flow(placed.flow);
         if !state.selected
@@ -249,8 +299,7 @@ impl Analysis {
             self.due.entry(owner).or_default().push(Reverse((state.due, placed.flow)));
         }
         state.is_waiting |= placed.is_new_flow;
-        let placement =
-            Placement { flow: placed.flow, role: placed.role, selected: state.selected };
+        let placement = placement(state);
         if self.states.len() > MOST_FLOWS || self.tracker.sightings() > MOST_SIGHTINGS {
             self.make_room(time);
         }
@@ -296,6 +345,7 @@ impl Analysis {
         // All first, so that flows which began together know of each other.
         ripe.iter().for_each(|&id| self.note_in_history(id));
         ripe.into_iter().for_each(|id| self.review(id, now));
+        self.conclude_shelved(node, now, false);
         if now - self.facts_pruned_at > FACT_LIFETIME / 4 {
             self.facts_pruned_at = now;
             let oldest = Timestamp(
@@ -310,23 +360,6 @@ impl Analysis {
         if let Some(state) = self.states.get_mut(&id) {
             state.due = until;
             self.due.entry(state.node).or_default().push(Reverse((until, id)));
-        }
-    }
-
-    fn make_room(&mut self, now: Timestamp) {
-        let rank = |(&id, state): (&FlowId, &FlowState)| {
-            let may_be_reported = state.selected || self.options.selection.is_default();
-            (state.linger.is_none(), may_be_reported, state.is_troubled, state.is_waiting, id)
-        };
-        let mut ranked: Vec<_> = self.states.iter().map(rank).collect();
-        ranked.sort_unstable();
-        for (.., id) in ranked {
-            if self.states.len() <= MOST_FLOWS / 8 * 7
-                && self.tracker.sightings() <= MOST_SIGHTINGS / 8 * 7
-            {
-                break;
-            }
-            self.end_flow(id, now, Some("too many flows were open to wait for its answer"));
         }
     }
 }

@@ -24,7 +24,7 @@ impl Analysis {
         diagnose::diagnose(&case, is_last_chance).map(|it| self.losses.qualify(flow, it))
     }
 
-    /// Fails the flow if its suspect datagram has a proven cause. `None` if there is none to try.
+    /// Fails the flow if its suspect packet has a proven cause. `None` if there is none to try.
     pub(super) fn try_suspect(&self, id: FlowId, outcome: &mut Outcome) -> Option<Wanted> {
         let (trouble, state) = (outcome.suspect?, self.states.get(&id)?);
         let flow = self.tracker.flow(id)?;
@@ -54,7 +54,9 @@ impl Analysis {
         let names = Names::of(flow, &facts, trip.is_some());
         let finding = trip.zip(outcome.trouble).and_then(|(trip, trouble)| {
             let earlier = self.states.get(&id).and_then(|state| state.finding.as_ref());
-            if let Some((_, finding)) = earlier.filter(|(began, _)| *began == trip.began()) {
+            if let Some((_, finding)) =
+                earlier.filter(|(about, _)| *about == (trip.began(), trouble.symptom))
+            {
                 return Some((**finding).clone());
             }
             self.diagnose(flow, trouble, &facts, is_last_chance)
@@ -83,7 +85,7 @@ impl Analysis {
             backend_name: names.backend.map(Into::into),
             dns: dns_exchange(flow),
             latency: outcome.latency,
-            retries: retries(flow),
+            retries: flow.retries(),
             verdict: if was_delivered { Verdict::Ok } else { outcome.verdict },
             note: outcome.note.filter(|_| !was_delivered),
             timeline: if self.options.timelines || trip.is_some() {
@@ -123,9 +125,4 @@ fn dns_exchange(flow: &Flow) -> Option<DnsExchange> {
         rcode: flow.answer.map(|(header, _)| rcode_name(header.rcode)),
         truncated: flow.answer.is_some_and(|(header, _)| header.truncated),
     })
-}
-
-fn retries(flow: &Flow) -> u32 {
-    let is_opening = |trip: &&Trip| trip.tcp().map_or(flow.is_dns, |tcp| tcp.is_opening());
-    flow.trips_of(Role::Request).filter(is_opening).count().saturating_sub(1) as u32
 }

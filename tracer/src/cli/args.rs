@@ -26,7 +26,7 @@ pub struct Select {
     #[arg(long, value_parser = protocol, value_delimiter = ',')]
     pub proto: Vec<Protocol>,
     /// DNS questions for a name that matches, such as '*.svc.cluster.local'
-    #[arg(long, value_name = "GLOB", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    #[arg(long, value_name = "GLOB", value_parser = dns_name, value_delimiter = ',')]
     pub dns_name: Vec<String>,
     /// From or to this pod; the name may be a glob, such as 'shop/web-*'
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = pod, value_delimiter = ',')]
@@ -76,8 +76,21 @@ pub struct Output {
 fn network(text: &str) -> Result<IpNet, &'static str> {
     let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
     let single = || bare.parse::<IpAddr>().map(IpNet::from);
-    (text.parse().map(|net: IpNet| net.trunc()).or_else(|_| single()))
+    (text.parse().map(|net: IpNet| net.trunc()).or_else(|_| single()).map(as_on_the_wire))
         .map_err(|_| "give an IP address such as 10.96.0.10, or a range such as 10.96.0.0/12")
+}
+
+/// A dual-stack server logs an IPv4 peer as `::ffff:10.0.0.1`, which no packet carries.
+fn as_on_the_wire(net: IpNet) -> IpNet {
+    let ipv4 = Some(net.addr().to_canonical()).filter(IpAddr::is_ipv4);
+    let mapped = ipv4.zip(net.prefix_len().checked_sub(96));
+    mapped.and_then(|(address, bits)| IpNet::new(address, bits).ok()).unwrap_or(net)
+}
+
+fn dns_name(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_owned())
+        .filter(|name| !name.is_empty() && !name.contains(' '))
+        .ok_or("give names or globs with commas between them, such as 'db.*,*.example.com'")
 }
 
 fn port(text: &str) -> Result<u16, &'static str> {
@@ -122,6 +135,9 @@ fn service(text: &str) -> Result<String, &'static str> {
 
 /// A bare number is in seconds.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    if text.split(|c: char| !c.is_ascii_alphabetic()).any(|unit| unit == "M") {
+        return Err("M could be minutes or months; write minutes as m, such as 5m");
+    }
     let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
     (humantime::parse_duration(text).ok().or_else(seconds).filter(|span| !span.is_zero()))
         .ok_or("give a length of time above zero, such as 500ms, 30s or 5m")

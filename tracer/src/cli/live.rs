@@ -11,8 +11,10 @@ use super::signals::Stop;
 use crate::capture::{self, Attached, Capture};
 use crate::flow::judge::SETTLE;
 use crate::kube::Cluster;
+use crate::model::blind_spot::BlindSpot;
+use crate::model::stream::Coverage;
 use crate::model::{Answer, Entry, Fact, NodeId, Query, Record, Start};
-use crate::node::{Namespaces, Node, Territory};
+use crate::node::{Namespaces, Node, Territory, bypass};
 
 const THIS_NODE: NodeId = NodeId(0);
 const TICK_MILLIS: u8 = 50;
@@ -27,6 +29,12 @@ pub const LAST_FINDINGS: Duration = Duration::from_secs(12);
 pub fn this_node() -> Result<(String, String)> {
     let system = nix::sys::utsname::uname()?;
     Ok((system.nodename().to_string_lossy().into(), system.release().to_string_lossy().into()))
+}
+
+/// For the `Tracing` line. `missing` tells of the probes that could not be attached.
+pub fn coverage_in_words(missing: Option<String>, blind_spots: &[BlindSpot]) -> String {
+    let limits: Vec<_> = missing.into_iter().chain(BlindSpot::in_words(blind_spots)).collect();
+    if limits.is_empty() { "full coverage".into() } else { limits.join("; ") }
 }
 
 pub struct Live {
@@ -56,7 +64,10 @@ impl Live {
         let start = Start {
             node,
             kernel: Some(kernel),
-            coverage: capture.coverage().clone(),
+            coverage: Coverage {
+                blind_spots: bypass::blind_spots(&namespaces),
+                ..capture.coverage().clone()
+            },
             timeout: Some(timeout),
             selection: options.selection.clone(),
             api_wait: cluster.as_ref().map(|cluster| cluster.wait),
@@ -86,11 +97,14 @@ impl Live {
     pub fn ready_line(&self) -> String {
         let Start { node, kernel, coverage, .. } = &self.start;
         let gaps: Vec<&str> = coverage.missing.iter().map(|gap| &*gap.probe).collect();
-        let coverage = match gaps[..] {
-            [] => "full coverage".into(),
-            [_] | [_, _] => format!("without {}: findings are less exact", gaps.join(" and ")),
-            _ => format!("without {} probes: see `svctrace doctor`", gaps.len()),
+        let missing = match gaps[..] {
+            [] => None,
+            [_] | [_, _] => {
+                Some(format!("without {}: findings are less exact", gaps.join(" and ")))
+            }
+            _ => Some(format!("without {} probes: see `svctrace doctor`", gaps.len())),
         };
+        let coverage = coverage_in_words(missing, &coverage.blind_spots);
         format!("Tracing on {node} (Linux {}, {coverage}).", kernel.as_deref().unwrap_or("?"))
     }
 

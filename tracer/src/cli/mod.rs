@@ -27,6 +27,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::text::printable;
+use crate::view::Inconclusive;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -37,7 +38,7 @@ Examples:
   svctrace cluster --pod shop/web-0          trace through the Kubernetes API
   svctrace explain reply-bridged-past-nat    read about a cause
 
-Exit status: 0 no flow failed, 1 some flow failed, 2 svctrace could not do its job.";
+Exit status: 0 no flow failed, 1 some flow failed, 2 svctrace could not do its job or could not tell.";
 
 /// Names the cause when DNS or Service traffic fails on a Kubernetes node
 #[derive(Parser)]
@@ -72,11 +73,12 @@ enum Command {
     Agent(agent::Command),
 }
 
-/// How a command that did its job ended.
+/// How a command that met no error ended.
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
     NoFailure,
     SomeFlowFailed,
+    Inconclusive(Inconclusive),
 }
 
 pub fn main() -> ExitCode {
@@ -102,6 +104,10 @@ pub fn main() -> ExitCode {
     match result {
         Ok(Outcome::NoFailure) => ExitCode::SUCCESS,
         Ok(Outcome::SomeFlowFailed) => ExitCode::FAILURE,
+        Ok(Outcome::Inconclusive(why)) => {
+            say(format_args!("error: {}", why.in_words()));
+            ExitCode::from(2)
+        }
         Err(error) => {
             say(format_args!("error: {error:#}"));
             ExitCode::from(2)
@@ -141,8 +147,10 @@ fn unless_unread(written: io::Result<()>) -> anyhow::Result<()> {
 struct Diagnostics;
 
 impl log::Log for Diagnostics {
+    /// The Kubernetes client's warnings quote the API's replies, and pods' settings hold secrets.
     fn enabled(&self, about: &log::Metadata) -> bool {
-        about.target().starts_with("svctrace") || about.level() <= log::Level::Warn
+        about.target().starts_with("svctrace")
+            || about.target().starts_with("aya") && about.level() <= log::Level::Warn
     }
 
     fn log(&self, record: &log::Record) {

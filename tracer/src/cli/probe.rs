@@ -1,6 +1,6 @@
 //! `svctrace probe`.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
@@ -11,6 +11,7 @@ use super::session::Session;
 use super::{Outcome, api, record, say};
 use crate::analysis::DEFAULT_TIMEOUT;
 use crate::capture;
+use crate::model::packet::DNS_PORT;
 use crate::model::select::Selection;
 use crate::node::Namespaces;
 use crate::probe::{Origin, Probe, Target};
@@ -36,6 +37,9 @@ pub struct Args {
     /// A pod on this node, or a network namespace's name, path or PID
     #[arg(long, value_name = "NAMESPACE/POD|NETNS")]
     from: String,
+    /// Ask this DNS server, rather than those in that pod's resolv.conf
+    #[arg(long, value_name = "ADDR[:PORT]", value_parser = dns_server)]
+    dns_server: Option<SocketAddr>,
     /// Attach, read and record in these network namespaces only; may repeat
     #[arg(long, value_name = "NAME|PATH|PID")]
     netns: Vec<String>,
@@ -47,14 +51,21 @@ pub struct Args {
     api: api::Optional,
 }
 
-pub fn run(Args { target, from, netns, mut output, record, api }: Args) -> Result<Outcome> {
+fn dns_server(text: &str) -> Result<SocketAddr, &'static str> {
+    let bare = || text.parse().map(|address| SocketAddr::new(address, DNS_PORT));
+    text.parse().or_else(|_| bare()).map_err(|_| "give an IP address, such as 10.96.0.10")
+}
+
+pub fn run(args: Args) -> Result<Outcome> {
+    let Args { target, from, dns_server, netns, mut output, record, api } = args;
     record.check(&output)?;
     capture::check_capabilities()?;
     let namespaces = Arc::new(Namespaces::discover(&netns)?);
     let cluster = api.watch(&namespaces, &Selection::default())?;
     let timeout = output.timeout.unwrap_or(DEFAULT_TIMEOUT);
     let prepared = Origin::find(&from, &namespaces, cluster.as_ref()).and_then(|origin| {
-        Ok((Probe::prepare(target, &origin, namespaces.clone(), cluster.clone(), timeout)?, origin))
+        let (namespaces, cluster) = (namespaces.clone(), cluster.clone());
+        Ok((Probe::prepare(target, &origin, dns_server, namespaces, cluster, timeout)?, origin))
     });
     if let Some(warning) = cluster.as_ref().and_then(|cluster| cluster.take_warning()) {
         say(format_args!("warning: {warning}"));

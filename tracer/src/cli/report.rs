@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
-use crate::recording::create_private;
+use super::record::tell_of_move;
+use crate::recording::{Existing, check_creatable, create_private, make_way, may_be_capture};
 use crate::view::Summary;
 use crate::view::html::{Digest, page};
 
@@ -18,6 +19,10 @@ pub struct HtmlReport {
 
 impl HtmlReport {
     pub fn create(path: &Path) -> Result<Self> {
+        if path.is_symlink() {
+            let moved = make_way(path, Existing::MoveAside).with_context(|| cannot_write(path))?;
+            moved.iter().for_each(tell_of_move);
+        }
         let file = create_private(path).with_context(|| cannot_write(path))?;
         Ok(Self { digest: Digest::default(), file, path: path.to_owned() })
     }
@@ -28,6 +33,17 @@ impl HtmlReport {
     }
 }
 
-pub fn cannot_write(path: &Path) -> String {
+/// An earlier report is replaced, and a capture never: `--html *.pcapng` is an easy slip.
+pub fn check(path: &Path) -> Result<()> {
+    check_creatable(path, Existing::Overwrite).with_context(|| cannot_write(path))?;
+    ensure!(
+        !may_be_capture(path).with_context(|| cannot_write(path))?,
+        "--html would replace {}, which is a capture or other data; name the page, as in --html report.html",
+        path.display()
+    );
+    Ok(())
+}
+
+fn cannot_write(path: &Path) -> String {
     format!("cannot write the report {}", path.display())
 }

@@ -9,10 +9,14 @@ use super::record::Recording;
 use super::report::HtmlReport;
 use super::{Outcome, say, unless_unread};
 use crate::analysis::{self, Analysis, DEFAULT_TIMEOUT, Update};
+use crate::model::blind_spot::BlindSpot;
 use crate::model::select::Selection;
 use crate::model::{Entry, Record, Start};
 use crate::view::terminal::Page;
-use crate::view::{Json, StatusLine, Summary, Terminal, View};
+use crate::view::{Counts, Inconclusive, Json, StatusLine, Summary, Terminal, View};
+
+/// A share of flows without a verdict, or of events lost, that could hide an outage.
+const NOTICEABLE_ONE_IN: u64 = 100;
 
 pub struct Session {
     pub analysis: Analysis,
@@ -31,6 +35,10 @@ pub struct Session {
     observations: u64,
     has_selector: bool,
     is_replay: bool,
+    /// A COMMAND was run to make the traffic.
+    expects_flows: bool,
+    /// The nodes' own, for the message that nothing matched.
+    blind_spots: Vec<BlindSpot>,
     /// How many more nodes that start in the stream were named at the beginning.
     announced: usize,
 }
@@ -59,6 +67,8 @@ impl Session {
             is_unread: false,
             owns_stdout: output.json || is_piping_recording,
             is_replay: false,
+            expects_flows: false,
+            blind_spots: Vec::new(),
             recording,
             html: output.html.as_deref().map(HtmlReport::create).transpose()?,
             hides_healthy: output.failed,
@@ -70,6 +80,11 @@ impl Session {
         };
         session.show(|view, out| view.begin(out, nodes))?;
         Ok(session)
+    }
+
+    /// A run with no flow has then not done its job.
+    pub fn expect_flows(&mut self) {
+        self.expects_flows = true;
     }
 
     pub fn show_status(&mut self) {
@@ -116,8 +131,13 @@ impl Session {
                 self.summary.missed_probes =
                     self.summary.missed_probes.saturating_add(loss.missed_probes);
             }
-            Record::Start(_) if self.announced > 0 => self.announced -= 1,
-            Record::Start(start) => self.show(|view, out| view.add_node(out, start))?,
+            Record::Start(start) => {
+                self.blind_spots.extend(start.coverage.blind_spots.iter().cloned());
+                match self.announced.checked_sub(1) {
+                    Some(left) => self.announced = left,
+                    None => self.show(|view, out| view.add_node(out, start))?,
+                }
+            }
             _ => {}
         }
         self.html.iter_mut().for_each(|html| html.digest.note(&entry));
@@ -149,7 +169,12 @@ impl Session {
                 }
                 self.show(|view, out| view.flow(out, report))
             }
-            Update::Unselected(_) => Ok(()),
+            Update::Waiting(report) => self.show(|view, out| view.waiting(out, report)),
+            Update::Shelved { .. } => Ok(()),
+            Update::Unselected(id) => {
+                self.view.iter_mut().for_each(|view| view.withdraw(*id));
+                Ok(())
+            }
         }
     }
 
@@ -173,14 +198,37 @@ impl Session {
 
     fn write_ending(mut self) -> Result<Outcome> {
         self.status = None;
-        let summary = std::mem::take(&mut self.summary);
+        let mut summary = std::mem::take(&mut self.summary);
+        summary.unjudged = self.analysis.tally().unjudged;
+        summary.inconclusive = self.why_inconclusive(&summary);
         self.show(|view, out| view.end(out, &summary).and_then(|()| out.flush()))?;
         if summary.counts.flows == 0 && !self.is_unread {
             say(self.why_no_flows());
+            if let Some(blind) = BlindSpot::in_words(&self.blind_spots) {
+                say(format_args!("The trace was {blind}."));
+            }
         }
         let recorded = self.recording.map_or(Ok(()), Recording::finish);
         self.html.map_or(Ok(()), |html| html.finish(&summary)).and(recorded)?;
-        Ok(if summary.counts.failed > 0 { Outcome::SomeFlowFailed } else { Outcome::NoFailure })
+        Ok(match summary.inconclusive {
+            Some(why) => Outcome::Inconclusive(why),
+            None if summary.counts.failed > 0 => Outcome::SomeFlowFailed,
+            None => Outcome::NoFailure,
+        })
+    }
+
+    /// Why a run in which nothing failed cannot say that nothing was wrong.
+    fn why_inconclusive(&self, summary: &Summary) -> Option<Inconclusive> {
+        let is_noticeable = |part: u64, whole: u64| part > 0 && part >= whole / NOTICEABLE_ONE_IN;
+        let (tally, lost) = (self.analysis.tally(), summary.lost_events);
+        let is_overloaded = is_noticeable(tally.unjudged, tally.concluded)
+            || is_noticeable(lost, lost.saturating_add(self.observations));
+        match summary.counts {
+            Counts { failed: 1.., .. } => None,
+            _ if is_overloaded => Some(Inconclusive::Overload),
+            Counts { flows: 0, .. } if self.expects_flows => Some(Inconclusive::NoFlows),
+            _ => None,
+        }
     }
 
     fn show(

@@ -40,8 +40,9 @@ impl Args {
         let deadline = self.duration.and_then(|duration| Instant::now().checked_add(duration));
         let spawn = |(program, arguments)| Child::spawn(program, arguments, session.owns_stdout());
         let child = self.command.split_first().map(spawn).transpose()?;
-        if child.is_none() {
-            session.show_status();
+        match child {
+            Some(_) => session.expect_flows(),
+            None => session.show_status(),
         }
         Ok(Until { deadline, child })
     }

@@ -20,6 +20,8 @@ pub struct NodeRecord {
     pub start: Start,
     pub began: Timestamp,
     pub latest: Timestamp,
+    /// Some flow has had packets in both directions here.
+    pub has_seen_answer: bool,
 }
 
 pub type Nodes = BTreeMap<NodeId, NodeRecord>;

@@ -58,6 +58,11 @@ impl Draft {
         Self::new(false, headline, summary)
     }
 
+    pub fn unproven(mut self) -> Self {
+        self.0.certainty = Certainty::Likely;
+        self
+    }
+
     pub fn because(mut self, evidence: impl Into<String>) -> Self {
         self.0.evidence.push(evidence.into());
         self

@@ -8,6 +8,7 @@ mod cause;
 mod causes;
 mod facts;
 mod history;
+mod limits;
 mod names;
 mod path;
 mod reasons;
@@ -16,16 +17,13 @@ mod timeline;
 
 pub use case::{Case, NodeRecord, Nodes};
 pub use cause::{Cause, Family};
-pub use causes::FAMILIES;
+pub use causes::{FAMILIES, catch_all};
 pub use facts::{FactStore, Facts, Wanted};
 pub use history::{Brief, History, question_hash};
 pub use names::Names;
 pub use timeline::Timeline;
 
 use crate::model::report::Finding;
-
-const PLAIN_CAPTURE: &str = "a plain capture lacks drops, conntrack state, rules and settings; \
-                             `svctrace trace` on the node records them";
 
 /// In the order in which they are tried.
 pub fn causes() -> impl Iterator<Item = &'static Cause> {
@@ -40,11 +38,20 @@ pub fn diagnose(case: &Case, is_last_chance: bool) -> Option<Finding> {
             return None;
         }
         if let Some(draft) = draft {
-            let lacking = case.last().is_plain().then(|| PLAIN_CAPTURE.into());
-            return Some(draft.and(lacking).into_finding(cause, flow_in_words(case)));
+            let draft = limits::admit(case, draft.and(fallback(case)));
+            return Some(draft.into_finding(cause, flow_in_words(case)));
         }
     }
     None
+}
+
+fn fallback(case: &Case) -> Option<String> {
+    let fallback = case.flow.fallback.filter(|it| it.connected_at.is_some())?;
+    let delay = (fallback.began - case.flow.began()).as_millis();
+    Some(format!(
+        "the same host turned to {} over IPv4 {delay} ms later, and connected",
+        fallback.target
+    ))
 }
 
 /// What makes any finding stand alone.

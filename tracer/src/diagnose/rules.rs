@@ -7,14 +7,11 @@ use compact_str::CompactString;
 use super::case::{Case, ask};
 use super::facts::FactStore;
 use crate::model::flow::Flow;
-use crate::model::observation::{ConntrackState, Drop, Tracking};
+use crate::model::observation::{ConntrackState, Drop, LOOPBACK, Tracking};
 use crate::model::packet::{Body, Tcp, TunnelKind};
 use crate::model::rule::{Action, Hook, PacketState, Rule, RuleQuery, RuleSearch, RuleSite};
 use crate::model::trip::{Sighting, Trip};
 use crate::model::{Event, Protocol, Tuple};
-
-/// Every namespace's loopback device has this index.
-const LOOPBACK: u32 = 1;
 
 /// The kernel's own account of a rule that did `action` to the packet in that namespace.
 pub fn hit<'a>(

@@ -2,25 +2,24 @@
 
 use super::survey::Survey;
 use super::{Note, listed};
-use crate::model::link::Link;
+use crate::model::blind_spot::Hidden;
 
 pub fn socket_balancing(node: &Survey) -> Option<Note> {
-    // Other programs on this hook, such as a security agent's, only allow or deny.
-    let balancers = node.connect_programs.iter().map(String::as_str).filter(|name| {
-        ["cil_sock", "sock4_connect", "calico_"].iter().any(|prefix| name.starts_with(prefix))
-    });
-    let names = Some(listed(balancers)).filter(|names| !names.is_empty())?;
-    let summary = format!(
-        "The BPF program {names} picks a Service's backend when a socket connects, so no packet \
-         ever carries a Service address, and a Service without backends sends no packet at all."
-    );
+    let names = listed(node.connect_programs.iter().map(String::as_str));
+    // A security agent's program on this hook only allows or denies, and cannot be told apart.
+    let summary = (!names.is_empty()).then(|| {
+        format!(
+            "The BPF program {names} runs when a socket connects. If it picks a Service's backend, \
+             no packet ever carries a Service address, and a Service without backends sends no packet at all."
+        )
+    })?;
     let advice = "Select flows by pod, port or backend address, not by Service address";
     Some(node.note("socket-load-balancing", summary, advice.into()))
 }
 
 pub fn on_devices(node: &Survey) -> impl Iterator<Item = Note> {
-    let spot = |name, is_one: fn(&Link) -> bool, effect: &str, advice: &str| {
-        let devices = listed(node.links().filter(|link| is_one(link)).map(|link| &*link.name));
+    let spot = |name, kind: Hidden, effect: &str, advice: &str| {
+        let devices = listed(node.links().filter(|link| kind.is_on(link)).map(|link| &*link.name));
         (!devices.is_empty())
             .then(|| node.note(name, format!("{devices}: {effect}"), advice.into()))
     };
@@ -34,19 +33,19 @@ pub fn on_devices(node: &Survey) -> impl Iterator<Item = Note> {
     let spots = [
         spot(
             "netkit",
-            |link| link.kind == "netkit",
+            Hidden::Netkit,
             "netkit runs BPF programs inside the device, where what they do has no hop of its own.",
             "`bpftool net` lists the programs",
         ),
         spot(
             "xdp",
-            |link| link.has_xdp,
+            Hidden::Xdp,
             "an XDP program runs before every probe, so what it drops or redirects is never seen.",
             "Trace the sending node too; `bpftool net` lists the program",
         ),
         spot(
             "encrypted-overlay",
-            |link| link.kind == "wireguard",
+            Hidden::Wireguard,
             "WireGuard encrypts what passes, so on the uplink a packet cannot be tied to its flow.",
             TRACE_BOTH,
         ),

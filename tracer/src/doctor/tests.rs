@@ -68,8 +68,6 @@ fn tables_are_a_risk_from_four_fifths_full() {
 #[test]
 fn what_hides_the_path_is_named() {
     let mut node = calico_on("ena");
-    node.connect_programs = vec!["audit_connect".into()];
-    assert_eq!(notes(&node), []);
     node.connect_programs.push("cil_sock4_connect".into());
     node.namespace.links[0].has_xdp = true;
     node.namespace

@@ -1,5 +1,6 @@
 //! Bounds what a long flow holds in memory.
 
+use super::fragments::{self, Fragments};
 use super::judge;
 use crate::model::flow::Flow;
 use crate::model::trip::Trip;
@@ -31,11 +32,13 @@ pub fn if_long(flow: &mut Flow) -> usize {
                 .chain(troubles.iter().rev().take(half))
                 .any(|&kept| kept == at)
     };
+    let is_whole = |trip| fragments::of(flow, trip) != Fragments::Lost;
+    let whole: Vec<bool> = flow.trips[..middle.end].iter().map(is_whole).collect();
     let (mut at, mut forgotten) = (0, 0);
     flow.trips.retain_mut(|trip| {
         let keep = is_kept(at);
         if at < middle.end {
-            trip.answered_after = waits[at].answered_after();
+            (trip.answered_after, trip.was_whole) = (waits[at].answered_after(), whole[at]);
         }
         forgotten += if keep { 0 } else { trip.sightings().len() };
         at += 1;

@@ -8,7 +8,7 @@ use super::dns;
 use crate::model::flow::FlowId;
 use crate::model::packet::Question;
 use crate::model::trip::{Place, Sighting};
-use crate::model::{Packet, Protocol, Tuple};
+use crate::model::{Event, Packet, Protocol, Tuple};
 
 /// A hash of what it stands for. Sixty-four bits make a clash among the open flows negligible,
 /// and keep the table small and quick.
@@ -35,6 +35,16 @@ impl Key {
     pub fn client(at: &Sighting, protocol: Protocol, client: SocketAddr, id: Option<u16>) -> Self {
         let (address, port) = number(client);
         Self::of((address, rest(1, protocol, [port, 0], id, scope(at, client.ip()))))
+    }
+
+    /// The host that sent this SYN, in either address family, and the port that it asks for. A
+    /// router's MAC address stands for many hosts, so a SYN that has passed one has no such key.
+    pub fn dialler(syn: &Sighting) -> Option<Self> {
+        let is_local = !matches!(syn.seen.event, Event::Receive | Event::Seen);
+        let is_neighbour = matches!(syn.packet.ttl, 64 | 128 | 255);
+        let mac = syn.seen.ethernet.filter(|_| !is_local).map(|frame| frame.src);
+        (is_neighbour && (is_local || mac.is_some()))
+            .then(|| Self::of((5u8, syn.place(), mac, syn.tuple().dst.port())))
     }
 
     pub fn packet(fingerprint: u64) -> Self {

@@ -2,13 +2,16 @@
 
 mod compact;
 mod dns;
+pub mod fragments;
 mod index;
 pub mod judge;
+mod purpose;
 pub mod reply;
 mod rivals;
 mod selection;
 mod tracker;
 mod trips;
 
+pub use purpose::Purpose;
 pub use selection::Selector;
 pub use tracker::{Placed, Tracker};

@@ -1,5 +1,7 @@
 //! Whether a reply reached the client, and from the address that the client asked.
 
+use std::net::IpAddr;
+
 use crate::model::flow::Flow;
 use crate::model::observation::Drop;
 use crate::model::packet::Tcp;
@@ -73,7 +75,9 @@ impl<'a> ClientSide<'a> {
         let is_other_sender =
             self.origin.seen.ethernet.zip(last.seen.ethernet).is_some_and(|(a, b)| a.dst != b.src);
         let is_at_client = self.origin.is_transmit() && last.is_receive();
-        if self.flow.trips.iter().any(objects) {
+        if may_be_broadcast_to(self.asked, last.tuple().src.ip()) {
+            Source::Right
+        } else if self.flow.trips.iter().any(objects) {
             Source::Wrong
         } else if saw_translation {
             // On the client's own host, the source is put right after the capture point.
@@ -86,7 +90,7 @@ impl<'a> ClientSide<'a> {
     }
 
     /// The reply went back to a client beyond the trace, and what was seen after that is a copy
-    /// that a mirror or a TEE rule sent elsewhere.
+    /// that a flood, a mirror or a TEE rule sent elsewhere.
     pub fn ends_with_copy(&self, reply: &Trip) -> bool {
         let (origin, last) = (self.origin, reply.last());
         if self.is_local || last.is_plain() || last.node != origin.node {
@@ -98,6 +102,10 @@ impl<'a> ClientSide<'a> {
                 && at.tuple() == self.asked.reversed()
                 && at.seen.ethernet.map(|it| it.dst) == origin.seen.ethernet.map(|it| it.src)
         };
+        let went_back = reply.within(origin.place()).any(is_way_back);
+        if went_back && last.is_drop_for("OTHERHOST") {
+            return true;
+        }
         let mut later = reply.within(origin.place()).skip_while(|at| !is_way_back(at)).skip(1);
         let is_copied = later.clone().any(Sighting::is_transmit)
             && later.all(|at| at.drop().is_none() && !at.seen.redirected);
@@ -130,34 +138,13 @@ impl<'a> ClientSide<'a> {
     }
 }
 
-/// Whether all of a fragmented packet came as far as its first fragment. True for a whole one.
-pub fn is_complete(flow: &Flow, trip: &Trip) -> bool {
-    let last = trip.last();
-    let outer = last.tunnel().and_then(|tunnel| tunnel.fragment);
-    let Some(first) = outer.or(last.packet.fragment).filter(|_| !last.is_delivery()) else {
-        return true;
+/// The target is the last address of a subnet that holds both the client and this host.
+fn may_be_broadcast_to(asked: Tuple, host: IpAddr) -> bool {
+    let (IpAddr::V4(client), IpAddr::V4(target), IpAddr::V4(host)) =
+        (asked.src.ip(), asked.dst.ip(), host)
+    else {
+        return false;
     };
-    let mut parts: Vec<_> = fragments_of(flow, trip)
-        .filter_map(|sibling| {
-            let here =
-                sibling.path().rfind(|seen| seen.place() == last.place() && seen.is_hop())?;
-            let part = here.packet.fragment.filter(|part| part.id == first.id)?;
-            sibling.fatal_drop().is_none().then_some((part, here.packet.payload_length))
-        })
-        .collect();
-    parts.sort_by_key(|(part, _)| part.offset);
-    let has_no_gap = parts
-        .windows(2)
-        .all(|pair| u32::from(pair[0].0.offset) + pair[0].1 >= u32::from(pair[1].0.offset));
-    has_no_gap && parts.last().is_some_and(|(part, _)| !part.more)
-}
-
-/// The later fragments of the trip's packet.
-pub fn fragments_of<'a>(flow: &'a Flow, trip: &'a Trip) -> impl Iterator<Item = &'a Trip> {
-    let id = |seen: &Sighting| super::index::fragment_id(&seen.packet);
-    flow.trips.iter().filter(move |other| {
-        other.role == trip.role
-            && other.is_continuation()
-            && trip.sightings().iter().any(|seen| id(seen) == id(other.first()))
-    })
+    let subnet_of = |address: u32| address.unbounded_shr(target.to_bits().trailing_ones());
+    [client, host].iter().all(|it| subnet_of(it.to_bits()) == subnet_of(target.to_bits()))
 }

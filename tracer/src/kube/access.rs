@@ -1,15 +1,18 @@
 //! Which cluster to talk to, and as whom.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::client::AuthError;
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
 
 use crate::text::printable;
 
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
+/// The reason that the client makes up for a reply whose whole body it puts in the message.
+const NOT_A_STATUS: &str = "Failed to parse error data";
 
 #[derive(Clone, Debug, Default)]
 pub struct Access {
@@ -24,17 +27,26 @@ impl Access {
     }
 
     fn has_kubeconfig(&self) -> bool {
-        self.kubeconfig.is_some()
-            || self.context.is_some()
-            || env::var_os("KUBECONFIG").is_some_and(|paths| !paths.is_empty())
-            || env::home_dir().is_some_and(|home| home.join(".kube/config").exists())
+        self.context.is_some() || !self.files().is_empty()
+    }
+
+    /// Of two files that set one thing, the first counts.
+    fn files(&self) -> Vec<PathBuf> {
+        let listed = env::var_os("KUBECONFIG").unwrap_or_default();
+        let listed: Vec<_> = env::split_paths(&listed).filter(|it| *it != Path::new("")).collect();
+        let usual = env::home_dir().map(|home| home.join(".kube/config")).filter(|it| it.exists());
+        match &self.kubeconfig {
+            Some(given) => vec![given.clone()],
+            None if listed.is_empty() => usual.into_iter().collect(),
+            None => listed,
+        }
     }
 
     /// Reads the configuration. Nothing is sent yet, but a credential plugin may run.
     pub async fn client(&self) -> Result<Client> {
         let config = if self.has_kubeconfig() {
-            let file =
-                self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from)?;
+            let merge = |all: Kubeconfig, path: &PathBuf| anyhow::Ok(all.merge(read(path)?)?);
+            let file = self.files().iter().try_fold(Kubeconfig::default(), merge)?;
             let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
             Config::from_custom_kubeconfig(file, &options).await?
         } else {
@@ -47,16 +59,50 @@ impl Access {
 }
 
 fn has_service_account() -> bool {
-    env::var_os("KUBERNETES_SERVICE_HOST").is_some()
-        && std::path::Path::new(SERVICE_ACCOUNT_TOKEN).exists()
+    env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(SERVICE_ACCOUNT_TOKEN).exists()
 }
 
-/// One line: the API server's own words, or the failure at the bottom of the HTTP stack.
+/// The parser's own message quotes the file, which holds credentials.
+fn read(path: &Path) -> Result<Kubeconfig> {
+    Kubeconfig::read_from(path).map_err(|error| {
+        let KubeconfigError::Parse(error) = error else { return error.into() };
+        let place =
+            error.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
+        anyhow!(
+            "{} is not a valid kubeconfig{}; check the indentation there, and for tabs",
+            path.display(),
+            place.unwrap_or_default()
+        )
+    })
+}
+
+/// One line: the API server's own words, or the failure at the bottom of the HTTP stack. It never
+/// quotes an object, or what a credential plugin printed as its result.
 pub fn explain(error: kube::Error) -> anyhow::Error {
     let text = match error {
-        kube::Error::Api(status) if !status.message.is_empty() => status.message,
-        kube::Error::Api(status) => format!("HTTP status {}", status.code),
-        other => anyhow::Error::new(other).root_cause().to_string(),
+        kube::Error::Api(status) if status.message.is_empty() || status.reason == NOT_A_STATUS => {
+            format!("HTTP status {}", status.code)
+        }
+        kube::Error::Api(status) => status.message,
+        kube::Error::SerdeError(_) => "its reply is not the object that was asked for".into(),
+        other => {
+            let error = anyhow::Error::new(other);
+            let of_plugin = error.chain().find_map(|it| plugin_failure(it.downcast_ref()?));
+            of_plugin.unwrap_or_else(|| error.root_cause().to_string())
+        }
     };
     anyhow!("{}", printable(text.trim()))
+}
+
+fn plugin_failure(error: &AuthError) -> Option<String> {
+    match error {
+        AuthError::AuthExecRun { out, .. } => Some(format!(
+            "the kubeconfig's credential plugin failed ({}); try it with kubectl",
+            out.status
+        )),
+        AuthError::AuthExecParse(_) => {
+            Some("the kubeconfig's credential plugin printed no valid ExecCredential".into())
+        }
+        _ => None,
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::packet::{Dns, Question};
+use super::packet::{Dns, Question, Tcp};
 use super::trip::{Role, Sighting, Trip};
 use super::{Event, Protocol, Timestamp, Tuple};
 
@@ -21,6 +21,15 @@ pub struct Flow {
     pub answer: Option<(Dns, Timestamp)>,
     /// Never empty. A long flow keeps its opening, its troubles and its latest packets.
     pub trips: Vec<Trip>,
+    pub fallback: Option<Fallback>,
+}
+
+/// The IPv4 connection that a client opened at once beside its IPv6 one (RFC 8305).
+#[derive(Clone, Copy, Debug)]
+pub struct Fallback {
+    pub target: SocketAddr,
+    pub began: Timestamp,
+    pub connected_at: Option<Timestamp>,
 }
 
 impl Flow {
@@ -107,6 +116,18 @@ impl Flow {
         self.trips[0].is(Role::Request) && self.trips[0].tcp().is_none_or(|tcp| tcp.is_opening())
     }
 
+    /// How often the opening request was sent again.
+    pub fn retries(&self) -> u32 {
+        let is_opening = |trip: &&Trip| trip.tcp().map_or(self.is_dns, |tcp| tcp.is_opening());
+        self.trips_of(Role::Request).filter(is_opening).count().saturating_sub(1) as u32
+    }
+
+    /// The client's first FIN or reset.
+    pub fn closed_by_client(&self) -> Option<&Trip> {
+        let closes = |trip: &&Trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::FIN | Tcp::RST));
+        self.trips_of(Role::Request).find(closes)
+    }
+
     /// The ICMP errors about packets that went one way.
     pub fn errors_about(&self, role: Role) -> impl Iterator<Item = &Trip> {
         self.trips.iter().filter(move |trip| trip.role == role && trip.error().is_some())
@@ -133,6 +154,8 @@ pub enum Symptom {
     Refused(usize),
     /// A reply came after the client had closed its socket.
     Late,
+    /// This reply is a good one, and took so long that the client asked again or the timeout passed.
+    Slow,
     /// A DNS answer says that the server failed or refused.
     ErrorAnswer,
     /// Only some of its fragments arrived.

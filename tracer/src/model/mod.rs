@@ -3,6 +3,7 @@
 //! Everything reachable from [`Record`] is stored in recordings by field and variant name.
 //! Never rename one, and give a new field a default.
 
+pub mod blind_spot;
 pub mod cluster;
 pub mod fact;
 pub mod flow;

@@ -55,6 +55,9 @@ pub struct Observation {
     pub expects_answer: bool,
 }
 
+/// Every namespace's loopback device has this index.
+pub const LOOPBACK: u32 = 1;
+
 /// A network device. Index 0 with no name means that the packet was on none.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Device {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::blind_spot::BlindSpot;
 use super::select::Selection;
 use super::{Fact, Observation};
 
@@ -124,6 +125,7 @@ pub struct Coverage {
     pub traced: bool,
     pub attached: Vec<String>,
     pub missing: Vec<MissingProbe>,
+    pub blind_spots: Vec<BlindSpot>,
 }
 
 impl Coverage {

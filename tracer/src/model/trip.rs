@@ -153,8 +153,12 @@ pub struct Trip {
     /// Some sighting is a drop. Healthy trips are spared the search for one.
     has_drop: bool,
     has_delivery: bool,
+    /// It was seen in more than one kernel buffer.
+    has_copies: bool,
     /// How long its answer took, kept here once that answer may be forgotten to save memory.
     pub answered_after: Option<std::time::Duration>,
+    /// Its later fragments may be forgotten likewise, and none was known to be lost.
+    pub was_whole: bool,
 }
 
 impl Trip {
@@ -166,7 +170,9 @@ impl Trip {
             sightings,
             has_drop: false,
             has_delivery: false,
+            has_copies: false,
             answered_after: None,
+            was_whole: false,
         };
         trip.insert(0, first);
         trip
@@ -179,6 +185,8 @@ impl Trip {
     pub fn insert(&mut self, position: usize, sighting: Sighting) {
         self.has_drop |= sighting.drop().is_some();
         self.has_delivery |= sighting.is_delivery();
+        self.has_copies |=
+            self.sightings.first().is_some_and(|first| first.seen.buffer != sighting.seen.buffer);
         self.sightings.insert(position, sighting);
     }
 
@@ -230,7 +238,46 @@ impl Trip {
         let has_strays = self.has_drop
             && self.sightings.iter().any(|sighting| sighting.is_drop_for("OTHERHOST"));
         self.sightings.iter().filter(move |sighting| {
-            !(self.has_drop && (sighting.is_tidying() || has_strays && self.is_stray(sighting)))
+            let is_aside = || {
+                sighting.is_tidying()
+                    || self.is_spare_drop(sighting)
+                    || has_strays && self.is_stray(sighting)
+            };
+            !(self.has_drop && is_aside())
+        })
+    }
+
+    /// The drop is of a copy from a flood or a mirror, while another copy reached a host that kept it.
+    pub fn is_spare_drop(&self, dropped: &Sighting) -> bool {
+        if !self.has_copies || dropped.drop().is_none() {
+            return false;
+        }
+        let within = |place| self.sightings.iter().filter(move |it| it.place() == place);
+        let is_on_the_way = dropped.is_drop_for("IP_INADDRERRORS")
+            || within(dropped.place()).any(Sighting::is_transmit);
+        let goes_on = |it: &Sighting| it.is_transmit() || it.drop().is_some() && !it.is_tidying();
+        self.other_copies(dropped).any(|end| {
+            (end.is_delivery() || end.is_receive() && is_on_the_way)
+                && !within(end.place()).any(goes_on)
+        })
+    }
+
+    /// A host discarded it as another's, but a copy also went where the trace does not reach.
+    pub fn may_go_on_unseen(&self) -> bool {
+        let last = self.last();
+        last.is_drop_for("OTHERHOST") && self.other_copies(last).any(Sighting::is_transmit)
+    }
+
+    /// Where each of the packet's other buffers on that node was last seen.
+    fn other_copies(&self, own: &Sighting) -> impl Iterator<Item = &Sighting> {
+        let buffer = |it: &Sighting| (it.node, it.seen.buffer);
+        let seen = self.sightings.iter().filter(|it| !it.is_tidying());
+        let mut later = seen.clone();
+        seen.filter(move |it| {
+            later.next();
+            it.node == own.node
+                && buffer(it) != buffer(own)
+                && !later.clone().any(|other| buffer(other) == buffer(it))
         })
     }
 

@@ -9,7 +9,8 @@ use netlink_sys::protocols::NETLINK_XFRM;
 use super::modules::is_in_kernel;
 use super::netlink::{Attributes, Netlink};
 use super::processes::HOST_ROOT;
-use super::programs;
+use super::{Namespaces, links, programs};
+use crate::model::blind_spot::{BlindSpot, Hidden};
 
 // From linux/xfrm.h.
 const XFRM_MSG_GETSADINFO: u16 = 0x23;
@@ -37,4 +38,21 @@ pub fn ipsec_associations() -> io::Result<u32> {
     }
     let reply = Netlink::open(NETLINK_XFRM)?.request(XFRM_MSG_GETSADINFO, 0, &[0; 4])?;
     Ok(reply.iter().find_map(|m| Attributes::after(4, &m.payload).u32(XFRMA_SAD_CNT)).unwrap_or(0))
+}
+
+/// Everything in these namespaces that hides part of a packet's way. What cannot be read is left out.
+pub fn blind_spots(namespaces: &Namespaces) -> Vec<BlindSpot> {
+    let mut spots = Vec::new();
+    for netns in namespaces.ids() {
+        let links = namespaces.enter(netns, links::list).flatten().unwrap_or_default();
+        spots.extend(BlindSpot::among(netns, &links));
+        if namespaces.enter(netns, ipsec_associations).flatten().is_ok_and(|count| count > 0) {
+            spots.push(BlindSpot { kind: Hidden::Ipsec, netns, names: Vec::new() });
+        }
+    }
+    let names = connect_programs();
+    if !names.is_empty() {
+        spots.push(BlindSpot { kind: Hidden::SocketLoadBalancing, netns: 0, names });
+    }
+    spots
 }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 
@@ -10,25 +11,41 @@ use super::processes::{self, HOST_ROOT};
 
 const LONGEST: u64 = 64 << 10;
 
-/// The one that `ip netns exec` would mount, or else that of a process there, or else the node's.
-pub fn resolv_conf(namespaces: &Namespaces, netns: u32) -> String {
+/// The one that `ip netns exec` would mount, or else that of a process there. The node's own says
+/// nothing of another namespace, unless the user has named a process that reads it.
+pub fn resolv_conf(namespaces: &Namespaces, netns: u32) -> Option<String> {
+    const PATH: &str = "etc/resolv.conf";
     let place = namespaces.place(netns);
-    let named = place.name.map(|name| ("/".into(), format!("etc/netns/{name}/resolv.conf")));
+    let of_node = || [HOST_ROOT, "/"].into_iter().filter_map(|root| read(root, PATH));
+    let of_process = |pid| read(&format!("/proc/{pid}/root"), PATH);
+    let is_own = |file: &Found| of_node().all(|other| other.id != file.id);
+    let named = place.name.and_then(|name| read("/", &format!("etc/netns/{name}/resolv.conf")));
+    let chosen = || of_process(place.pid.filter(|_| namespaces.is_fenced())?);
     let residents = processes::with_netns().filter(|&(_, of)| of == netns).map(|(pid, _)| pid);
-    let chosen = place.pid.into_iter().chain(residents).map(|pid| format!("/proc/{pid}/root"));
-    let roots = chosen.chain([HOST_ROOT.into(), "/".into()]);
-    let mut files = named.into_iter().chain(roots.map(|root| (root, "etc/resolv.conf".into())));
-    files.find_map(|(root, path): (String, String)| read(&root, &path)).unwrap_or_default()
+    let found = named.or_else(chosen).or_else(|| match netns == namespaces.host() {
+        true => of_node().next(),
+        false => residents.filter_map(of_process).find(is_own),
+    });
+    found.map(|file| file.text)
+}
+
+struct Found {
+    /// Device and inode.
+    id: (u64, u64),
+    text: String,
 }
 
 /// The file is the container's own, so its links may not lead out, and it may be no device or pipe.
-fn read(root: &str, path: &str) -> Option<String> {
+fn read(root: &str, path: &str) -> Option<Found> {
     let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC);
     let how = how.resolve(ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS);
     let handle = openat2(File::open(root).ok()?, path, how).ok()?;
     let reopened = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&handle));
-    fs::metadata(&reopened).ok().filter(fs::Metadata::is_file)?;
+    let metadata = fs::metadata(&reopened).ok().filter(fs::Metadata::is_file)?;
     let mut bytes = Vec::new();
     File::open(reopened).ok()?.take(LONGEST).read_to_end(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
+    Some(Found {
+        id: (metadata.dev(), metadata.ino()),
+        text: String::from_utf8_lossy(&bytes).into(),
+    })
 }

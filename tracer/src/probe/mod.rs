@@ -71,12 +71,16 @@ impl Probe {
     pub fn prepare(
         target: Target,
         origin: &Origin,
+        server: Option<SocketAddr>,
         namespaces: Arc<Namespaces>,
         cluster: Option<Cluster>,
         timeout: Duration,
     ) -> Result<Self> {
         cluster.iter().for_each(Cluster::settle);
-        let resolver = Resolver::parse(&origin.resolv_conf);
+        let mut resolver = Resolver::parse(origin.resolv_conf.as_deref().unwrap_or_default());
+        if let Some(server) = server {
+            resolver.servers = vec![server];
+        }
         let has_ipv4 = origin.addresses.iter().any(IpAddr::is_ipv4);
         let targets = match target {
             Target::Service(key, port, protocol) => {
@@ -84,6 +88,12 @@ impl Probe {
             }
             other => vec![other],
         };
+        let has_name = targets.iter().any(|it| matches!(it, Target::Lookup(_) | Target::Host(..)));
+        ensure!(
+            !has_name || server.is_some() || origin.resolv_conf.is_some(),
+            "{} has no resolv.conf of its own, so its DNS server is not known; give --dns-server ADDR",
+            origin.name
+        );
         let (netns, ports) = (origin.netns, OwnPorts::default());
         let sender = Sender { namespaces: namespaces.clone(), netns, timeout, ports };
         Ok(Self { sender, planner: Planner { namespaces, cluster }, resolver, has_ipv4, targets })

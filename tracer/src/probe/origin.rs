@@ -17,7 +17,8 @@ pub struct Origin {
     pub name: String,
     /// Without loopback and link-local addresses.
     pub addresses: Vec<IpAddr>,
-    pub resolv_conf: String,
+    /// Absent where the namespace has none of its own.
+    pub resolv_conf: Option<String>,
 }
 
 impl Origin {

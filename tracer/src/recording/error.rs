@@ -2,6 +2,7 @@
 
 use std::io;
 
+use super::format::LONGEST_FILLER;
 use super::{FORMAT_VERSION, LARGEST_BLOCK};
 use crate::text::printable;
 
@@ -47,6 +48,12 @@ pub enum Problem {
         LARGEST_BLOCK >> 20
     )]
     TooLarge { offset: u64, length: u64 },
+    #[error(
+        "it has no packet in the {} MiB after byte {offset}, which is the limit; the file is \
+         probably damaged",
+        LONGEST_FILLER >> 20
+    )]
+    NoPackets { offset: u64 },
     #[error("it is damaged at byte {offset}: {what}")]
     Damaged { offset: u64, what: &'static str },
     #[error(
@@ -61,6 +68,9 @@ pub enum Problem {
 }
 
 impl Problem {
+    pub(super) const GZIP_IN_GZIP: Self =
+        Self::Packed { format: "gzipped more than once", tool: "gunzip" };
+
     pub(super) fn of(self, input: &str) -> ReadError {
         ReadError { input: input.to_owned(), problem: self }
     }
@@ -71,6 +81,8 @@ impl Problem {
         let is_text = |byte: &u8| !byte.is_ascii_control() || b"\t\n\r\x1b".contains(byte);
         match start {
             [] => Self::Empty,
+            // Each layer can multiply the size by a thousand, so only one is unpacked.
+            [0x1f, 0x8b, ..] => Self::GZIP_IN_GZIP,
             [0x28, 0xb5, 0x2f, 0xfd, ..] => packed("compressed with zstd", "zstd -d"),
             [0xfd, b'7', b'z', b'X', b'Z', ..] => packed("compressed with xz", "xz -d"),
             [b'B', b'Z', b'h', b'1'..=b'9', ..] => packed("compressed with bzip2", "bzip2 -d"),

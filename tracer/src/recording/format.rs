@@ -4,6 +4,8 @@
 //! it lists each custom block as a frame. They mean something only in a section whose header has
 //! the [`Identity`] option.
 
+use std::hash::{BuildHasher, RandomState};
+
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Device, NodeId};
@@ -12,6 +14,8 @@ use crate::model::{Device, NodeId};
 pub const FORMAT_VERSION: u32 = 1;
 /// No block or packet record may be longer, in bytes.
 pub const LARGEST_BLOCK: usize = 16 << 20;
+/// No input may go on for longer, in bytes after unpacking, with no packet and no time passing.
+pub const LONGEST_FILLER: u64 = 64 << 20;
 /// How many interfaces one section may describe.
 pub const MOST_INTERFACES: usize = 1 << 16;
 
@@ -28,6 +32,8 @@ pub mod block {
     pub const RECORD: u32 = 0x8053_5601;
     /// A record from an earlier part of a rotated recording, so that this part stands alone.
     pub const REPEATED_RECORD: u32 = 0x8053_5602;
+    /// Ends a part of a rotated recording that goes on in another file.
+    pub const CONTINUED: u32 = 0x8053_5603;
 }
 
 pub mod option {
@@ -67,6 +73,16 @@ pub struct Identity {
     pub run: u64,
     #[serde(default)]
     pub part: u32,
+    /// It was made with `--max-size`, so its oldest packets are meant to give way to newer ones.
+    #[serde(default)]
+    pub rotates: bool,
+}
+
+impl Identity {
+    pub fn of_new_run() -> Self {
+        let run = RandomState::new().hash_one(std::process::id());
+        Self { svctrace_format: FORMAT_VERSION, run, part: 0, rotates: false }
+    }
 }
 
 /// What one of a recording's interfaces stands for.

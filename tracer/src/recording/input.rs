@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Seek};
+use std::io::{self, BufRead, BufReader, IsTerminal, Read, Seek};
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
@@ -110,10 +110,16 @@ impl Input {
     fn unpacked(&self, progress: &Progress) -> Result<Box<dyn Read + Send>, ReadError> {
         let mut magic = [0; 2];
         self.file.read_at(&mut magic, 0).map_err(|error| Problem::Io(error).of(&self.name))?;
-        Ok(match magic {
-            GZIP_MAGIC => Box::new(MultiGzDecoder::new(self.counted(progress))),
-            _ => Box::new(self.counted(progress)),
-        })
+        if magic != GZIP_MAGIC {
+            return Ok(Box::new(self.counted(progress)));
+        }
+        let mut unpacked = BufReader::new(MultiGzDecoder::new(self.counted(progress)));
+        match unpacked.fill_buf() {
+            Ok(start) if start.starts_with(&GZIP_MAGIC) => {
+                Err(Problem::GZIP_IN_GZIP.of(&self.name))
+            }
+            _ => Ok(Box::new(unpacked)),
+        }
     }
 
     fn counted(&self, progress: &Progress) -> Counted {

@@ -18,11 +18,15 @@ mod packed;
 mod plain;
 mod reader;
 mod recorder;
+mod restart;
 mod rotation;
 mod writer;
 
 pub use error::{Problem, ReadError};
-pub use file::{check_creatable, create_private, is_same_file, is_same_output};
+pub use file::{
+    Existing, Moved, check_creatable, create_private, is_same_file, is_same_output, make_way,
+    may_be_capture,
+};
 pub use format::{FORMAT_VERSION, LARGEST_BLOCK};
 pub use input::Progress;
 pub use merge::Replay;

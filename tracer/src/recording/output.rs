@@ -8,7 +8,7 @@ use super::comment::Comment;
 use super::devices::DeviceChoice;
 use super::lull::Lull;
 use super::rotation::Rotation;
-use super::{Keep, Membership, RecorderOptions, Writer, create_private};
+use super::{Keep, Membership, Moved, RecorderOptions, Writer, restart};
 use crate::model::{Entry, Record, Timestamp};
 
 pub struct Output {
@@ -17,6 +17,7 @@ pub struct Output {
     lull: Option<Lull>,
     comment: Comment,
     last_packet: Timestamp,
+    pub moved: Vec<Moved>,
 }
 
 struct Parts {
@@ -26,7 +27,7 @@ struct Parts {
 
 impl Output {
     pub fn create(path: &Path, options: &RecorderOptions) -> io::Result<Self> {
-        let mut writer = Writer::new(create_private(path)?)?;
+        let (mut writer, moved) = restart::open(path, options)?;
         let devices = (!options.devices.is_empty()).then(|| DeviceChoice::new(&options.devices));
         writer.is_plain = devices.is_some();
         let rotation = options.cap.map(|cap| Rotation::new(path, cap)).transpose()?;
@@ -36,6 +37,7 @@ impl Output {
             lull: (options.keep == Keep::FailedFlows).then(|| Lull::new(options.hold)),
             comment: Comment::default(),
             last_packet: Timestamp(0),
+            moved,
         })
     }
 

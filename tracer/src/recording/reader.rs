@@ -1,6 +1,6 @@
 //! One recording or plain capture, as a stream.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::io::Read;
 
 use bytes::Bytes;
@@ -28,6 +28,10 @@ struct Stream {
     running: Vec<Option<Timestamp>>,
     /// A later part of a rotated recording follows an earlier one, and repeats what that said.
     continues: bool,
+    /// The last block said that the recording goes on in another file.
+    is_rotated_out: bool,
+    /// The nodes that were still running when this section began, and have not been heard since.
+    left_running: BTreeSet<NodeId>,
     ready: VecDeque<Entry>,
     undecoded: u64,
     warnings: Vec<String>,
@@ -45,6 +49,8 @@ impl Reader {
             plain: None,
             running: Vec::new(),
             continues: false,
+            is_rotated_out: false,
+            left_running: BTreeSet::new(),
             ready: VecDeque::new(),
             undecoded: 0,
             warnings: Vec::new(),
@@ -114,6 +120,7 @@ impl Stream {
             },
             (Item::Section { identity, application }, _) => self.section(identity, application)?,
             (Item::End { cut }, _) => self.finish(cut),
+            (Item::Continued, _) => self.is_rotated_out = true,
             (Item::Statistics { .. } | Item::Other, _) => {}
         }
         Ok(())
@@ -130,7 +137,8 @@ impl Stream {
                 if old.run == new.run && new.part.wrapping_sub(old.part) <= 1 =>
             {
                 self.identity = identity;
-                self.continues = true;
+                (self.continues, self.is_rotated_out) = (true, false);
+                self.left_running = self.running_nodes().map(|(node, _)| node).collect();
             }
             _ => return Err(Problem::Concatenated),
         }
@@ -156,6 +164,13 @@ impl Stream {
             self.running.resize(node + 1, None);
         }
         let last = &mut self.running[node];
+        // Its tracer was killed, and this is the one that took its place.
+        if self.left_running.remove(&entry.node)
+            && matches!(entry.record, Record::Start(_))
+            && let Some(time) = last.take()
+        {
+            self.ready.push_back(Entry { node: entry.node, time, record: Record::End });
+        }
         *last = match (&entry.record, *last) {
             (Record::Start(_), None) => Some(entry.time),
             (Record::Start(_), Some(_)) | (_, None) => {
@@ -176,12 +191,10 @@ impl Stream {
             None if self.running.is_empty() => _ = self.failure.get_or_insert(Problem::CutHeader),
             None => {}
         }
-        for (node, last) in (0..=u16::MAX).zip(&self.running) {
-            if let Some(time) = *last {
-                self.ready.push_back(Entry { node: NodeId(node), time, record: Record::End });
-                cut = true;
-            }
-        }
+        let end = |(node, time)| Entry { node, time, record: Record::End };
+        let ends: Vec<_> = self.running_nodes().map(end).collect();
+        cut |= !ends.is_empty() && !self.is_rotated_out;
+        self.ready.extend(ends);
         if cut && self.failure.is_none() {
             self.warn("it was cut short, and is read up to its last whole block");
         }
@@ -189,6 +202,11 @@ impl Stream {
             let count = self.undecoded;
             self.warn(&format!("{count} records are damaged or from a newer svctrace; skipped"));
         }
+    }
+
+    /// Each with the time of its last entry.
+    fn running_nodes(&self) -> impl Iterator<Item = (NodeId, Timestamp)> {
+        (0..=u16::MAX).zip(&self.running).filter_map(|(node, last)| Some((NodeId(node), (*last)?)))
     }
 
     fn warn(&mut self, text: &str) {

@@ -14,12 +14,15 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::output::Output;
+use super::{Existing, Moved};
+use crate::model::select::Selection;
 use crate::model::stream::Loss;
 use crate::model::{Entry, Packet, Record, Timestamp};
 use crate::text::printable;
 
 const MOST_QUEUED: usize = 32_768;
-const MOST_SET_ASIDE: usize = 16_384;
+/// With the queue, as many packets as the analysis holds for its open flows.
+const MOST_SET_ASIDE: usize = 32_768;
 const MOST_SET_ASIDE_OF_A_FLOW: usize = 256;
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
 
@@ -40,6 +43,9 @@ pub struct RecorderOptions {
     pub snaplen: Option<usize>,
     /// Rotate to stay within this many bytes.
     pub cap: Option<u64>,
+    pub existing: Existing,
+    /// Go on with a rotating recording that an earlier run made with these selectors.
+    pub carries_on: Option<Selection>,
 }
 
 impl RecorderOptions {
@@ -54,7 +60,15 @@ impl RecorderOptions {
     /// Packets await their flow's timeout, so that their comments can hold its finding.
     pub fn replay(keep: Keep, timeout: Duration) -> Self {
         let hold = timeout.saturating_add(Duration::from_secs(2));
-        Self { keep, hold, devices: Vec::new(), snaplen: None, cap: None }
+        Self {
+            keep,
+            hold,
+            devices: Vec::new(),
+            snaplen: None,
+            cap: None,
+            existing: Existing::default(),
+            carries_on: None,
+        }
     }
 }
 
@@ -64,6 +78,8 @@ pub struct Membership {
     pub flow: u64,
     pub is_reply: bool,
     pub selected: bool,
+    /// The flow has been closed already, as a failed one or not.
+    pub has_failed: Option<bool>,
 }
 
 pub struct Recorder {
@@ -132,6 +148,11 @@ impl Recorder {
         })
     }
 
+    /// What had the recording's names before it.
+    pub fn moved(&self) -> &[Moved] {
+        &self.output.moved
+    }
+
     /// Takes the next entry of the stream, after the analysis has seen it.
     pub fn push(&mut self, mut entry: Entry, membership: Option<Membership>) -> io::Result<()> {
         let is_packet = matches!(entry.record, Record::Observation(_));
@@ -147,8 +168,9 @@ impl Recorder {
             flow.wanted |= match self.options.keep {
                 Keep::Everything => true,
                 Keep::SelectedFlows => membership.selected,
-                Keep::FailedFlows => false,
+                Keep::FailedFlows => membership.has_failed == Some(true),
             };
+            flow.closed |= membership.has_failed.is_some();
         }
         let is_start = matches!(entry.record, Record::Start(_));
         if !is_packet {

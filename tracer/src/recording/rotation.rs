@@ -14,6 +14,8 @@ use super::{Writer, create_private};
 use crate::model::{Entry, NodeId, Query, Record, Timestamp};
 
 pub const SMALLEST_CAP: u64 = 64 << 10;
+/// The block that ends a part.
+const CLOSING_BYTES: u64 = 12;
 const MOST_REPEATED_BYTES: u64 = 4 << 20;
 
 pub struct Rotation {
@@ -39,7 +41,7 @@ impl Rotation {
         }
         Ok(Self {
             path: path.to_owned(),
-            part_size: cap / 2,
+            part_size: cap / 2 - CLOSING_BYTES,
             starts: BTreeMap::new(),
             facts: BTreeMap::new(),
             fact_order: HashMap::default(),
@@ -68,7 +70,7 @@ impl Rotation {
     }
 
     fn rotate(&mut self, writer: &mut Writer<File>, now: Timestamp) -> io::Result<()> {
-        writer.flush()?;
+        writer.close_part()?;
         fs::rename(&self.path, older_part(&self.path))?;
         let facts = self.facts.values().map(|(entry, _)| entry);
         let repeated: Vec<_> = (self.starts.values().chain(facts))

@@ -4,7 +4,6 @@
 //! interface is Ethernet, as libpcap reads no file that mixes link types; a packet that was seen
 //! without a link header gets addresses of zero.
 
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 
 use compact_str::CompactString;
@@ -16,7 +15,7 @@ use super::format::{
     BYTE_ORDER_MAGIC, COPY_MARK, HAS_ETHERNET, INBOUND, IS_PACKED, Identity, MOST_INTERFACES,
     OUTBOUND, Place, block, option,
 };
-use super::{FORMAT_VERSION, link, packed};
+use super::{link, packed};
 use crate::model::{Answer, Entry, Event, NodeId, Observation, Query, Record};
 use crate::text::printable;
 
@@ -40,13 +39,17 @@ pub struct Writer<W> {
 
 impl<W: Write> Writer<W> {
     pub fn new(output: W) -> io::Result<Self> {
-        let run = RandomState::new().hash_one(std::process::id());
+        Self::in_section(output, Identity::of_new_run(), 0)
+    }
+
+    /// Starts a section in an output that holds `written` bytes already.
+    pub(super) fn in_section(output: W, identity: Identity, written: u64) -> io::Result<Self> {
         let mut writer = Self {
             is_plain: false,
             output,
             buffer: Vec::with_capacity(2 * WRITE_SIZE),
-            written: 0,
-            identity: Identity { svctrace_format: FORMAT_VERSION, run, part: 0 },
+            written,
+            identity,
             interfaces: HashMap::default(),
             interface_count: 0,
             node_names: HashMap::default(),
@@ -91,16 +94,21 @@ impl<W: Write> Writer<W> {
         }
     }
 
+    /// Tells a reader of this part alone that nothing is missing from its end.
+    pub(super) fn close_part(&mut self) -> io::Result<()> {
+        Block::open(&mut self.buffer, block::CONTINUED).close()?;
+        self.flush()
+    }
+
     /// Goes on in another output, which starts with `repeated` so that it can be read alone.
     pub(super) fn next_part(&mut self, output: W, repeated: &[Entry]) -> io::Result<()> {
-        self.flush()?;
         (self.output, self.written) = (output, 0);
         self.identity.part = self.identity.part.wrapping_add(1);
         self.section()?;
         repeated.iter().try_for_each(|entry| self.record(block::REPEATED_RECORD, entry))
     }
 
-    /// Undoes the last write, which began at this size. Only `next_part` may follow.
+    /// Undoes the last write, which began at this size. Only `close_part` may follow.
     pub(super) fn take_back_to(&mut self, size: u64) {
         self.buffer.truncate((size - self.written) as usize);
     }

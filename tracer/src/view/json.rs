@@ -1,14 +1,15 @@
 //! One JSON object a line. docs/json.md describes the fields.
 
 use std::io::{self, Write};
+use std::net::SocketAddr;
 
 use serde::Serialize;
 
-use super::summary::{Blame, Counts};
+use super::summary::{Blame, Counts, Inconclusive};
 use super::{Summary, View, search_path};
-use crate::model::Start;
-use crate::model::report::{Report, Verdict};
+use crate::model::report::{Report, Verdict, as_date};
 use crate::model::stream::Coverage;
+use crate::model::{Protocol, Start, Timestamp};
 use crate::text::{has_active, is_active};
 
 /// Fields are added without a new version.
@@ -29,12 +30,23 @@ enum Line<'a> {
         nodes: Vec<Node<'a>>,
     },
     Node(Node<'a>),
+    /// It has no `verdict`, by which scripts pick out flows.
+    Waiting {
+        #[serde(serialize_with = "as_date")]
+        time: Timestamp,
+        protocol: Protocol,
+        client: SocketAddr,
+        target: SocketAddr,
+        backend: Option<SocketAddr>,
+    },
     Flow(&'a Report),
     Summary {
         #[serde(flatten)]
         counts: &'a Counts,
         lost_events: u64,
         missed_probes: u64,
+        unjudged: u64,
+        inconclusive: Option<Inconclusive>,
         causes: Vec<Blame>,
         #[serde(skip_serializing_if = "Option::is_none")]
         search_path: Option<&'a search_path::Waste>,
@@ -81,6 +93,14 @@ impl View for Json {
         Ok(())
     }
 
+    fn waiting(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()> {
+        if self.hide_healthy && !report.verdict.is_troubled() {
+            return Ok(());
+        }
+        let Report { time, protocol, client, target, backend, .. } = *report;
+        write_line(out, &Line::Waiting { time, protocol, client, target, backend })
+    }
+
     fn flow(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()> {
         if self.hide_healthy && matches!(report.verdict, Verdict::Ok | Verdict::Unknown) {
             return Ok(());
@@ -93,6 +113,8 @@ impl View for Json {
             counts: &summary.counts,
             lost_events: summary.lost_events,
             missed_probes: summary.missed_probes,
+            unjudged: summary.unjudged,
+            inconclusive: summary.inconclusive,
             causes: summary.blames(),
             search_path: summary.search_paths.waste(),
         };

@@ -14,10 +14,11 @@ use std::io::{self, Write};
 
 pub use json::Json;
 pub use status::StatusLine;
-pub use summary::Summary;
+pub use summary::{Counts, Inconclusive, Summary};
 pub use terminal::Terminal;
 
 use crate::model::Start;
+use crate::model::flow::FlowId;
 use crate::model::report::Report;
 
 /// A form in which results are written as they come.
@@ -29,6 +30,12 @@ pub trait View {
 
     /// The flow has failed so far, and its final report is still to come.
     fn early(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()>;
+
+    /// The flow's answer is overdue, and its final report is still to come.
+    fn waiting(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()>;
+
+    /// The flow will have no final report after all.
+    fn withdraw(&mut self, _: FlowId) {}
 
     fn flow(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()>;
 

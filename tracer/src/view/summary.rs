@@ -20,9 +20,32 @@ pub struct Summary {
     pub counts: Counts,
     pub lost_events: u64,
     pub missed_probes: u64,
+    /// The flows that overload left without a verdict, whether they were selected or not.
+    pub unjudged: u64,
+    pub inconclusive: Option<Inconclusive>,
     pub(super) search_paths: SearchPaths,
     targets: HashMap<(SocketAddr, Protocol), Target>,
     elsewhere: BTreeMap<&'static str, u64>,
+}
+
+/// Why a run in which no flow failed does not show that all is well.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Inconclusive {
+    Overload,
+    NoFlows,
+}
+
+impl Inconclusive {
+    pub fn in_words(self) -> &'static str {
+        match self {
+            Self::Overload => {
+                "no flow failed, but overload left too much of the traffic unjudged to say that all \
+                 is well; trace less of it, with --host or --port"
+            }
+            Self::NoFlows => "COMMAND made no flow that was selected, so nothing was checked",
+        }
+    }
 }
 
 #[derive(Default, Serialize)]

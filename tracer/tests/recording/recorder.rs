@@ -39,7 +39,8 @@ impl Run {
     fn packet(&mut self, flow: u16, selected: bool) -> Entry {
         let packet = query("10.0.0.1:4000", "10.0.0.2:53", flow, 64);
         let entry = entry(self.now, seen(Event::Receive, packet));
-        let membership = Membership { flow: flow.into(), is_reply: false, selected };
+        let membership =
+            Membership { flow: flow.into(), is_reply: false, selected, has_failed: None };
         self.recorder.push(entry.clone(), Some(membership)).unwrap();
         entry
     }

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 
 use super::targets;
-use crate::cli::live::LAST_FINDINGS;
+use crate::cli::live::{LAST_FINDINGS, coverage_in_words};
 use crate::cli::say;
 use crate::cli::session::Session;
 use crate::cli::signals::Stop;
 use crate::flow::judge::SETTLE;
 use crate::kube::Cluster;
+use crate::model::blind_spot::BlindSpot;
 use crate::model::select::Selection;
 use crate::model::{Entry, Fact, NodeId, Record, Start, Timestamp};
 use crate::recording::{LiveItem, LiveMerge};
@@ -35,6 +36,7 @@ pub struct Merged {
     started: BTreeSet<NodeId>,
     ended: BTreeSet<NodeId>,
     partly_covered: BTreeSet<NodeId>,
+    blind_spots: Vec<BlindSpot>,
     /// The first entry, until there is a session to take it.
     first: Option<Entry>,
     /// Its time, and when it came.
@@ -42,15 +44,16 @@ pub struct Merged {
     latest: Timestamp,
     is_announced: bool,
     stop: Stop,
-    /// What the tracers were told to select, and when that was last found to be enough.
-    arguments: Option<(Vec<String>, Instant)>,
+    /// The nodes that run selected pods, are not traced, and have been warned of.
+    left_out: BTreeSet<String>,
+    checked_at: Instant,
 }
 
 impl Merged {
     /// From here on, a signal ends the trace in good order and removes the pods.
     pub fn launch(orders: Orders, cluster: Cluster, selection: Selection) -> Result<Self> {
         let stop = Stop::listen(|| (), "the tracer pods will end by themselves")?;
-        let (names, arguments) = (orders.nodes.clone(), orders.arguments.clone());
+        let names = orders.nodes.clone();
         let ((streams, mut merge), (sender, items)) =
             (LiveMerge::new(MOST_LAG), sync_channel(1024));
         std::thread::spawn(move || merge.try_for_each(|item| sender.send(item).ok()));
@@ -63,12 +66,14 @@ impl Merged {
             started: BTreeSet::new(),
             ended: BTreeSet::new(),
             partly_covered: BTreeSet::new(),
+            blind_spots: Vec::new(),
             first: None,
             origin: (Timestamp::default(), Instant::now()),
             latest: Timestamp::default(),
             is_announced: false,
             stop,
-            arguments: Some((arguments, Instant::now())),
+            left_out: BTreeSet::new(),
+            checked_at: Instant::now(),
         })
     }
 
@@ -105,10 +110,9 @@ impl Merged {
         let names = |nodes: &BTreeSet<NodeId>| {
             Vec::from_iter(nodes.iter().map(|&it| self.name(it))).join(", ")
         };
-        let coverage = match self.partly_covered.is_empty() {
-            true => "full coverage".into(),
-            false => format!("some probes are missing on {}", names(&self.partly_covered)),
-        };
+        let missing = (!self.partly_covered.is_empty())
+            .then(|| format!("some probes are missing on {}", names(&self.partly_covered)));
+        let coverage = coverage_in_words(missing, &self.blind_spots);
         format!("Tracing on {} ({coverage}).", names(&self.started))
     }
 
@@ -191,6 +195,7 @@ impl Merged {
             start.reselect(self.selection.clone());
             start.api_wait = Some(Duration::ZERO);
             self.started.insert(entry.node);
+            self.blind_spots.extend(start.coverage.blind_spots.iter().cloned());
             self.partly_covered.extend((!start.coverage.missing.is_empty()).then_some(entry.node));
         }
         entry
@@ -230,19 +235,18 @@ impl Merged {
         }
     }
 
-    /// Names became addresses and ports at the start, and the tracers cannot be told of new ones.
+    /// The nodes were chosen at the start, and a selected pod may since have come to another.
     fn warn_of_newcomers(&mut self, session: &mut Session) {
-        let Some((given, checked_at)) = &mut self.arguments else { return };
-        if !self.selection.has_names() || checked_at.elapsed() < RECHECK {
+        if !self.selection.has_names() || self.checked_at.elapsed() < RECHECK {
             return;
         }
-        *checked_at = Instant::now();
-        let due = self.cluster.read(|index| targets::arguments(index, &self.selection));
-        if let Some(new) = targets::first_left_out(given, &due) {
-            session.warn(&format!(
-                "the selected pods or Services now also need {new}; start again to trace those flows"
-            ));
-            self.arguments = None;
+        self.checked_at = Instant::now();
+        for node in self.cluster.read(|index| targets::hosting(index, &self.selection)) {
+            if !self.names.contains(&node) && self.left_out.insert(node.clone()) {
+                session.warn(&format!(
+                    "a selected pod or endpoint runs on {node}, which is not traced; start again with --node {node} to see that end"
+                ));
+            }
         }
     }
 

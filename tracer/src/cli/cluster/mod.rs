@@ -72,7 +72,13 @@ pub fn run(args: Args) -> Result<Outcome> {
         None => nodes?,
     };
     let timeout = args.output.timeout.unwrap_or(DEFAULT_TIMEOUT);
-    let mut arguments = cluster.read(|index| targets::arguments(index, &selection));
+    if args.node.is_empty()
+        && let Some(warning) =
+            cluster.read(|index| targets::unseen_clients(index, &nodes, &selection))
+    {
+        say(format_args!("warning: {warning}"));
+    }
+    let mut arguments = targets::arguments(&selection);
     arguments.extend([
         "--no-kube".into(),
         "--write=-".into(),

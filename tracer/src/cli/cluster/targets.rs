@@ -1,13 +1,12 @@
 //! Which nodes to trace on, and what their tracers select.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
 use anyhow::{Result, bail, ensure};
 
 use crate::kube::Index;
-use crate::model::cluster::ServiceSpec;
 use crate::model::select::Selection;
+use crate::view::counted;
 
 /// More privileged pods than this are not started unasked.
 const MOST_NODES_BY_DEFAULT: usize = 20;
@@ -30,10 +29,7 @@ pub fn nodes(
     let Some(known) = known else { bail!("the nodes cannot be listed; give --node") };
     let chosen: BTreeSet<String> = if selection.has_names() && !all {
         index.unknown_name(selection).map_or(Ok(()), |complaint| bail!(complaint))?;
-        let of_pods =
-            selection.pods.iter().flat_map(|pod| index.pods_like(pod)).map(|(node, _)| node.into());
-        let endpoints = services(index, selection).flat_map(|service| service.endpoints);
-        of_pods.chain(endpoints.filter_map(|it| it.node)).filter(|it| known.contains(it)).collect()
+        hosting(index, selection).into_iter().filter(|it| known.contains(it)).collect()
     } else {
         known.into_iter().collect()
     };
@@ -49,30 +45,37 @@ pub fn nodes(
     Ok(chosen.into_iter().collect())
 }
 
-fn services(index: &Index, selection: &Selection) -> impl Iterator<Item = ServiceSpec> {
-    selection.services.iter().flat_map(|service| index.services_like(service))
+/// The nodes of the selected pods, and of the selected Services' endpoints.
+pub fn hosting(index: &Index, selection: &Selection) -> BTreeSet<String> {
+    let of_pods =
+        selection.pods.iter().flat_map(|pod| index.pods_like(pod)).map(|(node, _)| node.into());
+    let services = selection.services.iter().flat_map(|service| index.services_like(service));
+    let endpoints = services.flat_map(|service| service.endpoints);
+    of_pods.chain(endpoints.filter_map(|it| it.node)).collect()
 }
 
-/// The tracers have no API, so names become addresses and ports. The merged stream is then selected
-/// from by name.
-pub fn arguments(index: &Index, selection: &Selection) -> Vec<String> {
-    let Selection { hosts, ports, protocols, dns_names, service_cidrs, pods, .. } = selection;
+/// A Service's clients can be anywhere, and what their own node refuses reaches no other.
+pub fn unseen_clients(index: &Index, traced: &[String], selection: &Selection) -> Option<String> {
+    let others = index.node_names()?.iter().filter(|node| !traced.contains(node)).count();
+    (others > 0 && selection.pods.is_empty() && !selection.services.is_empty()).then(|| {
+        format!(
+            "a request that fails on its client's node, as one to a wrong port does, is not seen on the other {}; \
+             give the client's --pod or --node, or --all-nodes",
+            counted(others as u64, "node")
+        )
+    })
+}
+
+/// Names are left out, and the merged stream is selected from by name. As addresses and ports they
+/// would miss a pod that is made later, and a port that the Service lacks.
+pub fn arguments(selection: &Selection) -> Vec<String> {
+    let Selection { hosts, ports, protocols, dns_names, service_cidrs, .. } = selection;
     let mut arguments = Vec::new();
     let mut add = |option: &str, values: BTreeSet<String>| {
         arguments.extend(values.iter().map(|value| format!("--{option}={value}")));
     };
-    let addresses: Vec<Vec<IpAddr>> =
-        pods.iter().flat_map(|pod| index.pods_like(pod)).map(|(_, all)| all).collect();
-    let is_addressable = addresses.iter().all(|of_pod| !of_pod.is_empty());
-    let of_pods = addresses.iter().flatten().filter(|_| is_addressable);
-    add("host", if hosts.is_empty() { texts(of_pods) } else { texts(hosts) });
-    let of_services = services(index, selection).flat_map(|service| {
-        let own = service.port().into_iter().flat_map(|port| [Some(port.number), port.node_port]);
-        own.flatten()
-            .chain(service.endpoints.iter().map(|it| it.address.port()))
-            .collect::<Vec<_>>()
-    });
-    add("port", if ports.is_empty() { texts(of_services) } else { texts(ports) });
+    add("host", texts(hosts));
+    add("port", texts(ports));
     // With no selector, a backend's node would not name the far half of a Service's flow.
     add(
         "proto",
@@ -83,15 +86,6 @@ pub fn arguments(index: &Index, selection: &Selection) -> Vec<String> {
     arguments
 }
 
-/// One of the arguments that are `due`, if tracers with those `given` would miss its flows.
-pub fn first_left_out<'a>(given: &[String], due: &'a [String]) -> Option<&'a String> {
-    let is_narrowed = |argument: &str| {
-        let option = argument.split('=').next();
-        given.iter().any(|other| other.split('=').next() == option)
-    };
-    due.iter().find(|argument| is_narrowed(argument) && !given.contains(argument))
-}
-
 fn texts(values: impl IntoIterator<Item = impl ToString>) -> BTreeSet<String> {
     values.into_iter().map(|value| value.to_string()).collect()
 }
@@ -99,7 +93,7 @@ fn texts(values: impl IntoIterator<Item = impl ToString>) -> BTreeSet<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kube::tests::{cluster, with_nodes};
+    use crate::kube::tests::with_nodes;
 
     fn selecting(pods: &[&str], services: &[&str]) -> Selection {
         let [pods, services] = [pods, services].map(|names| Vec::from_iter(texts(names)));
@@ -120,16 +114,11 @@ mod tests {
     }
 
     #[test]
-    fn names_become_addresses_and_ports_that_can_fall_behind() {
-        let of = |pods, services| arguments(&cluster(), &selecting(pods, services));
-        let pod = of(&["shop/a"], &["shop/cart:http"]);
-        assert_eq!(pod[..4], ["--host=10.0.0.2", "--port=30080", "--port=80", "--port=8080"]);
-        // A pod in the node's network has no address of its own.
-        let on_host = of(&["shop/a*"], &[]);
-        assert!(on_host.iter().all(|argument| argument.starts_with("--proto")));
-
-        let later = ["--host=10.0.0.3".to_owned()];
-        assert_eq!(first_left_out(&pod, &later), Some(&later[0]));
-        assert_eq!((first_left_out(&pod, &pod), first_left_out(&on_host, &later)), (None, None));
+    fn clients_on_other_nodes_are_warned_of_unless_they_were_named() {
+        let warning = |pods, count| {
+            unseen_clients(&with_nodes(count), &["n1".into()], &selecting(pods, &["shop/cart"]))
+        };
+        assert!(warning(&[], 3).unwrap().contains("the other 2 nodes"));
+        assert_eq!(warning(&["shop/a"], 3), None);
     }
 }

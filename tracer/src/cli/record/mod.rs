@@ -10,11 +10,12 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use self::recording::Recording;
 use super::args::Output;
-use super::report;
+use super::{report, say};
 use crate::analysis::DEFAULT_TIMEOUT;
 use crate::model::select::Selection;
 use crate::recording::{
-    Keep, RecorderOptions, SMALLEST_CAP, check_creatable, is_same_file, is_same_output, older_part,
+    Existing, Keep, Moved, RecorderOptions, SMALLEST_CAP, check_creatable, is_same_file,
+    is_same_output, older_part,
 };
 
 const STDOUT: &str = "-";
@@ -35,6 +36,13 @@ pub struct Args {
     /// Rotate between FILE and FILE.1, which together stay within this size, such as 50M
     #[arg(long, value_name = "SIZE", requires = "write", value_parser = size)]
     pub max_size: Option<u64>,
+    /// Replace FILE if it exists, rather than move it aside
+    #[arg(long, requires = "write")]
+    pub overwrite: bool,
+}
+
+pub fn tell_of_move(Moved { from, to }: &Moved) {
+    say(format_args!("{} existed already, and is now {}.", from.display(), to.display()));
 }
 
 /// K, M and G are powers of 1024.
@@ -78,10 +86,11 @@ impl Args {
                 "-w and --html name the same file, {}",
                 page.display()
             );
-            check_creatable(page).with_context(|| report::cannot_write(page))?;
+            report::check(page)?;
         }
         if let Some(path) = &self.write {
-            check_creatable(path).with_context(|| recording::cannot_write(path))?;
+            check_creatable(path, self.existing())
+                .with_context(|| recording::cannot_write(path))?;
         }
         Ok(())
     }
@@ -95,6 +104,10 @@ impl Args {
         self.check(output)
     }
 
+    fn existing(&self) -> Existing {
+        if self.overwrite { Existing::Overwrite } else { Existing::MoveAside }
+    }
+
     fn files(&self) -> impl Iterator<Item = PathBuf> {
         let older = self.write.as_deref().filter(|_| self.max_size.is_some()).map(older_part);
         self.write.clone().into_iter().chain(older)
@@ -103,7 +116,12 @@ impl Args {
     /// For a live stream, whose packets the capture has cut already.
     pub fn create(&self, selection: &Selection, output: &Output) -> Result<Option<Recording>> {
         let timeout = output.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        self.open(RecorderOptions::live(self.keep(selection), timeout), selection, timeout)
+        let options = RecorderOptions::live(self.keep(selection), timeout);
+        self.open(
+            RecorderOptions { carries_on: Some(selection.clone()), ..options },
+            selection,
+            timeout,
+        )
     }
 
     /// For a replay, in which packets can wait for their verdict.
@@ -137,7 +155,7 @@ impl Args {
         selection: &Selection,
         timeout: Duration,
     ) -> Result<Option<Recording>> {
-        let options = RecorderOptions { cap: self.max_size, ..options };
+        let options = RecorderOptions { cap: self.max_size, existing: self.existing(), ..options };
         self.write
             .as_ref()
             .map(|path| Recording::create(path, options, selection, timeout))

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::STDOUT;
+use super::{STDOUT, tell_of_move};
 use crate::analysis::{Placement, Update};
 use crate::model::select::Selection;
 use crate::model::trip::Role;
@@ -31,10 +31,14 @@ impl Recording {
         selection: &Selection,
         timeout: Duration,
     ) -> Result<Self> {
+        let takes_stdout = is_same_output(path, STDOUT.as_ref());
+        let is_subset = options.keep == Keep::FailedFlows || !options.devices.is_empty();
+        let recorder = Recorder::create(path, options).with_context(|| cannot_write(path))?;
+        recorder.moved().iter().for_each(tell_of_move);
         Ok(Self {
-            takes_stdout: is_same_output(path, STDOUT.as_ref()),
-            is_subset: options.keep == Keep::FailedFlows || !options.devices.is_empty(),
-            recorder: Recorder::create(path, options).with_context(|| cannot_write(path))?,
+            takes_stdout,
+            is_subset,
+            recorder,
             path: path.to_owned(),
             selection: selection.clone(),
             timeout,
@@ -61,10 +65,11 @@ impl Recording {
             }
             start.timeout = Some(self.timeout);
         }
-        let membership = placement.map(|Placement { flow, role, selected }| Membership {
-            flow: flow.0,
-            is_reply: role == Role::Reply,
-            selected,
+        let membership = placement.map(|it| Membership {
+            flow: it.flow.0,
+            is_reply: it.role == Role::Reply,
+            selected: it.selected,
+            has_failed: it.is_decided.then_some(it.is_troubled),
         });
         self.recorder.push(entry, membership).with_context(|| cannot_write(&self.path))
     }
@@ -80,7 +85,11 @@ impl Recording {
             noted.with_context(|| cannot_write(&self.path))?;
         }
         match update {
-            Update::Early(_) => Ok(()),
+            Update::Early(_) | Update::Waiting(_) => Ok(()),
+            // Its packets cannot be held until its verdict, and it will most likely fail.
+            Update::Shelved { flow, is_wanted } => {
+                self.recorder.close(flow.0, *is_wanted, *is_wanted)
+            }
             Update::Final(report) => {
                 self.recorder.close(report.id.0, true, report.verdict.is_troubled())
             }

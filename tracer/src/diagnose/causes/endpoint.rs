@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use super::prelude::*;
-use crate::flow::judge::is_server_reset;
+use crate::flow::judge::{is_answered, is_server_reset};
 use crate::model::socket::Socket;
 
 /// Such as "0.0.0.0:53/udp of coredns (pid 812)".
@@ -220,10 +220,11 @@ fn listen_queue_full(case: &Case) -> Option<Draft> {
 
 pub const SERVER_SILENT: Cause = Cause {
     name: "server-silent",
-    title: "the request was delivered, and the server never answered",
+    title: "the request was delivered, and the server did not answer in time",
     happens: "The network did its part. The server is stuck, overloaded, or waiting for an upstream.",
     evidence: "The request reached the server's socket, or its TCP acknowledged it, and no reply \
-               left within the timeout, or before the server reset the connection.",
+               left within the timeout, or before either end closed the connection. A client that \
+               still waits when the trace ends has failed only if the server has not read its request.",
     remedy: "Look at the server: its log, its CPU limit and its upstreams.",
     diagnose: server_silent,
 };
@@ -244,12 +245,21 @@ fn server_silent(case: &Case) -> Option<Draft> {
         _ => return None,
     };
     let socket = receiver(case, at, false);
-    let is_in_time = |trip: &&Trip| trip.began() - case.trip.began() <= case.timeout;
-    let is_reset =
-        case.flow.trips.iter().filter(is_in_time).any(|it| is_server_reset(it, case.trip));
-    let end = match is_reset {
-        true => "reset the connection without an answer".into(),
-        false => format!("did not answer within {:?}", case.timeout),
+    let is_reset = case.flow.trips.iter().any(|it| is_server_reset(it, case.trip));
+    let closed = case.flow.closed_by_client();
+    let is_close = |trip: &Trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::FIN | Tcp::RST));
+    let is_still_waiting = case.symptom == Symptom::Ignored
+        && !case.flow.is_dns
+        && !case.flow.trips.iter().any(is_close);
+    let end = match closed.map(|close| close.began() - case.trip.began()) {
+        _ if is_reset => "reset the connection without an answer".into(),
+        Some(waited) if waited > case.timeout => {
+            format!("had not answered when the client gave up, after {:.1} s", waited.as_secs_f64())
+        }
+        _ if case.symptom == Symptom::Unanswered && is_answered(case.flow) => {
+            "answered only when it was asked again".into()
+        }
+        _ => format!("did not answer within {:?}", case.timeout),
     };
     let summary = format!(
         "the request was delivered to {} in {}, which {end}. The network is innocent",
@@ -259,13 +269,22 @@ fn server_silent(case: &Case) -> Option<Draft> {
         ),
         case.place(at.place())
     );
-    let unread = socket.filter(|it| it.queued > 0).map(|it| match (it.protocol, it.peer) {
-        (Protocol::Tcp, None) => {
-            format!("the server has not accepted {} waiting connections", it.queued)
+    // The kernel counts an unread FIN as one byte.
+    let fin = u32::from(closed.and_then(Trip::tcp).is_some_and(|tcp| tcp.has(Tcp::FIN)));
+    let unread = socket.and_then(|it| match (it.protocol, it.peer, it.queued) {
+        (Protocol::Tcp, None, 0) => None,
+        (Protocol::Tcp, None, 1) => Some("the server has not accepted a waiting connection".into()),
+        (Protocol::Tcp, None, count) => {
+            Some(format!("the server has not accepted {count} waiting connections"))
         }
-        _ => format!("{} bytes wait unread on the socket", it.queued),
+        (.., queued) => match queued.saturating_sub(fin) {
+            0 => None,
+            1 => Some("one byte waits unread on the socket".into()),
+            bytes => Some(format!("{bytes} bytes wait unread on the socket")),
+        },
     });
-    let draft = Draft::proven("delivered, and never answered", summary)
+    let is_proven = !is_still_waiting || unread.is_some();
+    let draft = Draft::new(is_proven, "delivered, and not answered in time", summary)
         .because(how)
         .and(unread)
         .and(super::dns::upstream(case));

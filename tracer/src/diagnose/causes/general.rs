@@ -90,31 +90,6 @@ fn refused(case: &Case) -> Option<Draft> {
     )))
 }
 
-pub const LATE_REPLY: Cause = Cause {
-    name: "late-reply",
-    title: "the reply came after the client had given up",
-    happens: "The server answered correctly, but so slowly that the client had closed its socket.",
-    evidence: "The reply came back with the right addresses, and found no socket.",
-    remedy: "Find what slows the server: for a DNS cache, usually its upstream or a CPU limit.",
-    diagnose: late_reply,
-};
-
-fn late_reply(case: &Case) -> Option<Draft> {
-    require(case.symptom == Symptom::Late)?;
-    let (first, last) = (case.trip.first(), case.last());
-    let delay = (first.time - case.flow.began()).as_secs_f64();
-    let summary = format!(
-        "{} came {delay:.1} s after the request, when the client had closed its socket",
-        case.packet(first)
-    );
-    let draft = Draft::proven("the reply came too late", summary).because(format!(
-        "it was first seen {}, and found no socket {}",
-        case.at(first),
-        case.at(last)
-    ));
-    Some(draft.fix("check the server's load, its CPU limit and its upstreams"))
-}
-
 pub const NO_REPLY: Cause = Cause {
     name: "no-reply",
     title: "nothing came back, and no drop was seen",
@@ -136,7 +111,7 @@ fn no_reply(case: &Case) -> Option<Draft> {
     let fate = match case.symptom {
         Symptom::Ignored => "was acknowledged, but not answered",
         _ if case.is_request() => "got no answer",
-        _ if case.trip.tcp().is_some() => "was never acknowledged",
+        _ if case.trip.tcp().is_some() => "was not acknowledged",
         _ => "was not seen to reach the client",
     };
     let summary = format!("{} {fate}. It was last seen {seen}{}", case.packet(last), case.at(last));

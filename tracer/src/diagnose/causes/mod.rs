@@ -3,6 +3,7 @@
 mod beyond;
 mod checksum;
 mod conntrack;
+mod delay;
 mod dns;
 mod endpoint;
 mod entry;
@@ -19,13 +20,16 @@ mod tc;
 mod tunnel;
 
 use super::cause::{Cause, Family};
+use crate::model::flow::Symptom;
+use crate::model::observation::Drop;
 
 /// A root cause comes before its effects, and may rely on the earlier ones having been ruled out.
 pub const IN_ORDER: &[&Cause] = &[
+    &delay::SLOW_REPLY,
+    &delay::LATE_REPLY,
     &dns::TRUNCATED_TCP_BLOCKED,
     &dns::FORWARDING_LOOP,
     &dns::SERVER_ERROR,
-    &general::LATE_REPLY,
     // A bad checksum makes a packet INVALID, which leads to drops and to replies that skip NAT.
     &checksum::OUTER,
     &checksum::INNER,
@@ -164,7 +168,8 @@ pub const FAMILIES: &[Family] = &[
             &endpoint::RECEIVE_BUFFER_FULL,
             &endpoint::LISTEN_QUEUE_FULL,
             &endpoint::SERVER_SILENT,
-            &general::LATE_REPLY,
+            &delay::SLOW_REPLY,
+            &delay::LATE_REPLY,
         ],
     },
     Family {
@@ -180,6 +185,22 @@ pub const FAMILIES: &[Family] = &[
         causes: &[&checksum::BAD, &general::PACKET_DROPPED, &general::REFUSED, &general::NO_REPLY],
     },
 ];
+
+/// The cause that claims nothing beyond the symptom, for a flow that cannot be examined.
+pub fn catch_all(symptom: Symptom, drop: Option<&Drop>) -> &'static Cause {
+    match symptom {
+        Symptom::WrongSource => &reply::WRONG_SOURCE,
+        Symptom::Dropped if drop.is_some_and(Drop::is_netfilter) => &filter::NETFILTER_DROP,
+        Symptom::Dropped => &general::PACKET_DROPPED,
+        Symptom::Corrupt => &checksum::BAD,
+        Symptom::Refused(_) => &general::REFUSED,
+        Symptom::Late => &delay::LATE_REPLY,
+        Symptom::Slow => &delay::SLOW_REPLY,
+        Symptom::ErrorAnswer => &dns::SERVER_ERROR,
+        Symptom::Incomplete => &mtu::FRAGMENTS_LOST,
+        Symptom::Ignored | Symptom::Unanswered => &general::NO_REPLY,
+    }
+}
 
 /// What every family uses.
 mod prelude {

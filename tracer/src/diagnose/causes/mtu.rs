@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::prelude::*;
-use crate::flow::reply::fragments_of;
+use crate::flow::fragments;
 use crate::model::observation::Drop;
 use crate::model::packet::IcmpKind;
 
@@ -168,7 +168,7 @@ fn fragments_lost(case: &Case) -> Option<Draft> {
         }
         None => None,
     };
-    let lost = fragments_of(case.flow, case.trip).find_map(end);
+    let lost = fragments::later(case.flow, case.trip).find_map(end);
     let summary = format!(
         "{} was sent in fragments. The first arrived {}, but not all of the others, so it could not be reassembled",
         case.packet(last),

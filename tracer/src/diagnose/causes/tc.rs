@@ -204,6 +204,8 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Draft> {
         case.selector.is_service(dst)
             || case.service(place, dst).is_some_and(|it| it.port.is_some())
     };
+    // Cilium hands packets to the host through a veth pair that has both ends there.
+    let is_back_in_stack = later.any(|at| at.is_receive() && at.place() == place);
     let harm = if has_failed
         || is_seen
             && next
@@ -211,6 +213,8 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Draft> {
                 .is_some_and(|drop| !drop.is_netfilter() && !drop.is_tc() && next.place() == place)
     {
         "it could not be sent there".into()
+    } else if is_back_in_stack && !case.last().is_drop_for("OTHERHOST") {
+        return None;
     } else if has_left && namespace.owner_of(dst.ip()).is_some() {
         format!("it never reached {dst} on this node")
     } else if is_nat_due {

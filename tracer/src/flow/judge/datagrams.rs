@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::{
     AMBIGUOUS, BEGAN_BEFORE, Clock, EARLY, FELT, ONE_WAY, Outcome, Wait, defect, trouble_of,
 };
+use crate::flow::fragments::{self, Fragments};
 use crate::flow::reply::{ClientSide, Source};
 use crate::model::flow::{Flow, Symptom, Trouble};
-use crate::model::packet::{Body, IcmpKind};
+use crate::model::packet::{Body, IcmpError, IcmpKind};
 use crate::model::report::Verdict;
 use crate::model::trip::{Role, Trip};
 use crate::model::{Protocol, Timestamp};
@@ -15,18 +16,41 @@ use crate::model::{Protocol, Timestamp};
 /// Longer than the gap between two pings, and than the kernel's sampling of a UDP stream.
 const SHORTEST_IDLE: Duration = Duration::from_millis(2500);
 
+const FRAGMENTS_UNSEEN: &str =
+    "only part of the answer's fragments were recorded, as a capture's filter by port does";
+
 pub fn is_usable(flow: &Flow, side: &ClientSide, reply: &Trip) -> bool {
-    is_unwanted(flow, side, reply) && lateness(flow, reply) < FELT
-        || defect(flow, Some(side), reply).is_none() && side.has_arrived(reply)
+    if is_unwanted(flow, side, reply) {
+        return lateness(flow, reply) < FELT;
+    }
+    defect(flow, Some(side), reply).is_none() && side.has_arrived(reply) && !is_partial(flow, reply)
+}
+
+fn is_partial(flow: &Flow, reply: &Trip) -> bool {
+    flow.is_dns && fragments::of(flow, reply) == Fragments::Unseen
 }
 
 /// A correct reply found the client's socket closed. A resolver that asks several servers at once
 /// does that to all but the first.
 fn is_unwanted(flow: &Flow, side: &ClientSide, reply: &Trip) -> bool {
-    reply
-        .fatal_drop()
-        .is_some_and(|(at, drop)| drop.is_no_socket() && at.tuple() == flow.asked().reversed())
-        && side.source(reply) == Source::Right
+    let is_to_client = |tuple| tuple == flow.asked().reversed();
+    let is_about_it = |error: &IcmpError| {
+        error.kind == IcmpKind::PortUnreachable
+            && is_to_client(error.quoted.tuple)
+            && error.quoted.id == reply.last().packet.id
+    };
+    let found_no_socket = match reply.fatal_drop() {
+        Some((at, drop)) => drop.is_no_socket() && is_to_client(at.tuple()),
+        // Where the client's host is not traced, its ICMP error tells.
+        None => {
+            let errors = flow.errors_about(Role::Reply).filter(|it| it.began() >= reply.began());
+            flow.is_dns
+                && reply.role == Role::Reply
+                && !reply.last().is_delivery()
+                && errors.filter_map(Trip::error).any(is_about_it)
+        }
+    };
+    found_no_socket && side.source(reply) == Source::Right
 }
 
 fn lateness(flow: &Flow, reply: &Trip) -> Duration {
@@ -83,13 +107,16 @@ pub fn judge(flow: &Flow, clock: Clock) -> Outcome {
 fn trouble(flow: &Flow, side: &ClientSide, request: usize, clock: Clock) -> Trouble {
     let found = trouble_of(flow, Some(side), request, clock);
     let mut later = flow.trips.iter().enumerate().skip(request);
+    let lead = |(trip, reply): (usize, &Trip)| match reply {
+        _ if !reply.is(Role::Reply) => None,
+        _ if is_unwanted(flow, side, reply) => Some(Trouble { trip, symptom: Symptom::Late }),
+        _ => (!side.has_arrived(reply)).then_some(Trouble { trip, ..found }),
+    };
     match found.symptom {
         Symptom::Dropped if is_unwanted(flow, side, &flow.trips[found.trip]) => {
             Trouble { symptom: Symptom::Late, ..found }
         }
-        Symptom::Unanswered => later
-            .find(|(_, trip)| trip.is(Role::Reply) && !side.has_arrived(trip))
-            .map_or(found, |(trip, _)| Trouble { trip, ..found }),
+        Symptom::Unanswered => later.find_map(lead).unwrap_or(found),
         _ => found,
     }
 }
@@ -105,14 +132,40 @@ fn question(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Out
         // The client has been told, so only an immediate retry could still save it.
         let is_told =
             flow.trips.last().is_some_and(|last| last.role == Role::Request && is_refusal(last));
-        return match is_told && trouble.symptom.is_observed() {
-            true => Outcome::failed(trouble, Some(flow.last_active() + EARLY)),
-            false => Outcome::stuck(flow, trouble, asked_at, clock),
+        if is_told && trouble.symptom.is_observed() {
+            return Outcome::failed(trouble, Some(flow.last_active() + EARLY));
+        }
+        let deadline = clock.deadline(asked_at);
+        return match trouble.symptom {
+            Symptom::Unanswered if flow.trips_of(Role::Reply).any(|it| is_partial(flow, it)) => {
+                Outcome::unknown(FRAGMENTS_UNSEEN, Some(deadline))
+            }
+            Symptom::Unanswered if deadline <= clock.now => {
+                Outcome::overdue(trouble, deadline, clock)
+            }
+            _ => Outcome::stuck(flow, trouble, asked_at, clock),
         };
     };
     let needed_retry = |retry: &Trip| (EARLY..after).contains(&(retry.began() - asked_at));
-    let was_retried = flow.trips_of(Role::Request).any(needed_retry);
-    Outcome::worked(was_retried.then(|| trouble(flow, side, first, clock)), None)
+    let was_felt = after > clock.timeout || flow.trips_of(Role::Request).any(needed_retry);
+    let felt = was_felt.then(|| trouble(flow, side, first, clock));
+    let slow = felt.and_then(|felt| slow_reply(flow, side, felt));
+    // The client's ICMP error may yet show that it had gone.
+    let until = slow.map(|slow| flow.trips[slow.trip].ended() + EARLY);
+    Outcome::worked(slow.or(felt), until)
+}
+
+/// The reply, if nothing shows that an attempt was lost rather than answered slowly.
+fn slow_reply(flow: &Flow, side: &ClientSide, felt: Trouble) -> Option<Trouble> {
+    let has_lead = match felt.symptom {
+        Symptom::Unanswered => flow.trips[felt.trip].role == Role::Reply,
+        other => other != Symptom::Late,
+    };
+    let trip = flow.trips.iter().position(|it| it.is(Role::Reply) && is_usable(flow, side, it))?;
+    let count = |role| flow.trips_of(role).count();
+    let is_slow =
+        count(Role::Reply) >= count(Role::Request) || lateness(flow, &flow.trips[trip]) >= EARLY;
+    (is_slow && !has_lead).then_some(Trouble { trip, symptom: Symptom::Slow })
 }
 
 fn ping(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Outcome {
@@ -155,7 +208,7 @@ fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) ->
                 slot.get_or_insert(Trouble { trip: about, symptom: Symptom::Refused(at) });
             }
         } else if trip.is_continuation() || is_unwanted(flow, side, trip) {
-        } else if let Some(symptom) = defect(flow, Some(side), trip) {
+        } else if let Some(symptom) = sure_defect(flow, side, trip, waits[at]) {
             slot.get_or_insert(Trouble { trip: at, symptom });
         } else if got_through(trip, waits[at], side) {
             was_delivered = true;
@@ -175,6 +228,17 @@ fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) ->
     Outcome { is_waiting, suspect, ..Outcome::unknown(ONE_WAY, until) }
 }
 
+/// Without what may be only a copy's fate, or fragments that came ahead of the first.
+fn sure_defect(flow: &Flow, side: &ClientSide, trip: &Trip, wait: Wait) -> Option<Symptom> {
+    defect(flow, Some(side), trip).filter(|&symptom| match symptom {
+        Symptom::Dropped => !trip.may_go_on_unseen(),
+        Symptom::Incomplete if wait.answered_after().is_some() => {
+            fragments::later(flow, trip).any(|part| part.fatal_drop().is_some())
+        }
+        _ => true,
+    })
+}
+
 /// The latest overdue datagram since the last that is known to have arrived, and when the next
 /// one will be overdue.
 fn suspect(flow: &Flow, waits: &[Wait], clock: Clock) -> (Option<Trouble>, Option<Timestamp>) {
@@ -182,7 +246,7 @@ fn suspect(flow: &Flow, waits: &[Wait], clock: Clock) -> (Option<Trouble>, Optio
     let open =
         requests.take_while(|&at| waits[at] == Wait::Open && !flow.trips[at].last().is_delivery());
     let mut until = None;
-    for trip in open {
+    for trip in open.filter(|&at| !flow.trips[at].may_go_on_unseen()) {
         let overdue_at = flow.trips[trip].began() + FELT;
         if clock.is_ending || overdue_at <= clock.now {
             return (Some(Trouble { trip, symptom: Symptom::Unanswered }), until);

@@ -4,12 +4,16 @@
 //! healthy flows. A flow is judged afresh each time, so a drop that comes late is not missed.
 
 mod datagrams;
+mod excuses;
+mod silence;
 mod tcp;
 
 use std::time::Duration;
 
-pub use self::tcp::is_server_reset;
-use super::reply::{ClientSide, Source, is_complete};
+pub use self::silence::is_server_reset;
+use super::Purpose;
+use super::fragments::{self, Fragments};
+use super::reply::{ClientSide, Source};
 use crate::model::flow::{Flow, Symptom, Trouble};
 use crate::model::report::Verdict;
 use crate::model::trip::{Role, Sighting, Trip};
@@ -22,7 +26,9 @@ const GRACE: Duration = Duration::from_millis(250);
 /// A failure that was seen to happen is shown this long after, unless a retry has got through.
 const EARLY: Duration = Duration::from_millis(300);
 /// A delay that a user feels: a lost SYN costs one second.
-const FELT: Duration = Duration::from_millis(900);
+pub const FELT: Duration = Duration::from_millis(900);
+/// An answer that is overdue is listened for during two more timeouts, and at most this long.
+const LONGEST_OVERTIME: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
 pub struct Clock {
@@ -37,7 +43,7 @@ impl Clock {
         self.is_ending || trip.ended() + SETTLE <= self.now
     }
 
-    fn deadline(self, since: Timestamp) -> Timestamp {
+    pub fn deadline(self, since: Timestamp) -> Timestamp {
         since + self.timeout + if self.is_ending { Duration::ZERO } else { GRACE }
     }
 }
@@ -56,12 +62,15 @@ pub struct Outcome {
     pub is_waiting: bool,
     /// The failure is sure enough to be shown before the verdict is final.
     pub is_evident: bool,
-    /// A datagram that is not known to have arrived. Its flow has failed only if a cause is proven.
+    /// The timeout has passed, and an answer would still change the verdict.
+    pub is_overdue: bool,
+    /// A packet that may or may not be in trouble. Its flow has failed only if a cause is proven.
     pub suspect: Option<Trouble>,
 }
 
 pub const BEGAN_BEFORE: &str = "it began before the trace did";
 pub const ENDED_AFTER: &str = "the trace ended before an answer was due";
+pub const STILL_WAITING: &str = "the client was still waiting for its answer";
 pub const ONE_WAY: &str = "no reply, and no sign of whether it was delivered";
 const AMBIGUOUS: &str =
     "the reply's source differs from the target, and this capture cannot tell why";
@@ -76,6 +85,7 @@ impl Outcome {
             until,
             is_waiting: false,
             is_evident: false,
+            is_overdue: false,
             suspect: None,
         }
     }
@@ -94,6 +104,17 @@ impl Outcome {
         Self { trouble: felt, ..Self::new(verdict, until) }
     }
 
+    /// It has failed since `since`, unless the answer turns out to be only late.
+    fn overdue(trouble: Trouble, since: Timestamp, clock: Clock) -> Self {
+        let until = since + (2 * clock.timeout).min(LONGEST_OVERTIME);
+        match clock.now < until {
+            true => {
+                Self { is_evident: true, is_overdue: true, ..Self::failed(trouble, Some(until)) }
+            }
+            false => Self::failed(trouble, None),
+        }
+    }
+
     /// Something has been unanswered since `since`, and fails at the timeout.
     fn stuck(flow: &Flow, trouble: Trouble, since: Timestamp, clock: Clock) -> Self {
         let deadline = clock.deadline(since);
@@ -110,19 +131,24 @@ impl Outcome {
     }
 }
 
-pub fn judge(flow: &Flow, clock: Clock) -> Outcome {
+pub fn judge(flow: &Flow, purpose: Option<Purpose>, clock: Clock) -> Outcome {
     let mut outcome = match flow.protocol {
         Protocol::Tcp => tcp::judge(flow, clock),
         _ => datagrams::judge(flow, clock),
     };
-    let is_dns_error = |rcode| !matches!(rcode, 0 | 3);
-    if let Some((_, time)) = flow.answer.filter(|(header, _)| is_dns_error(header.rcode))
+    if let Some((_, time)) = flow.answer.filter(|(header, _)| header.is_error())
         && matches!(outcome.verdict, Verdict::Ok | Verdict::Degraded)
         && let Some(trip) =
             flow.trips.iter().position(|trip| trip.is(Role::Reply) && trip.ended() >= time)
     {
         outcome.verdict = Verdict::Failed;
         outcome.trouble = Some(Trouble { trip, symptom: Symptom::ErrorAnswer });
+    }
+    if let Some(purpose) = purpose {
+        outcome = excuses::for_purpose(flow, purpose, outcome);
+    }
+    if let Some(fallback) = flow.fallback {
+        outcome = excuses::for_fallback(flow, fallback, outcome, clock);
     }
     let soon = clock.now + SETTLE;
     let is_moving = !flow.trips.iter().all(|trip| clock.has_settled(trip));
@@ -182,7 +208,7 @@ fn defect(flow: &Flow, side: Option<&ClientSide>, trip: &Trip) -> Option<Symptom
         && trip.within(trip.last().place()).any(Sighting::is_corrupt)
     {
         Some(Symptom::Corrupt)
-    } else if !is_complete(flow, trip) {
+    } else if fragments::of(flow, trip) == Fragments::Lost {
         Some(Symptom::Incomplete)
     } else {
         None

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{AMBIGUOUS, BEGAN_BEFORE, Clock, FELT, Outcome, Wait, defect, trouble_of};
+use super::{AMBIGUOUS, BEGAN_BEFORE, Clock, FELT, Outcome, Wait, defect, silence, trouble_of};
 use crate::flow::reply::{ClientSide, Source};
 use crate::model::Timestamp;
 use crate::model::flow::{Flow, Symptom, Trouble};
@@ -11,13 +11,13 @@ use crate::model::report::Verdict;
 use crate::model::trip::{Role, Trip};
 
 /// A connection that has been quiet for this long is reported; its next trouble starts a new flow.
-const IDLE: Duration = Duration::from_secs(60);
+pub const IDLE: Duration = Duration::from_secs(60);
 
-fn is_at_or_after(sequence: u32, other: u32) -> bool {
+pub fn is_at_or_after(sequence: u32, other: u32) -> bool {
     sequence.wrapping_sub(other).cast_signed() >= 0
 }
 
-fn data_length(trip: &Trip) -> u32 {
+pub fn data_length(trip: &Trip) -> u32 {
     trip.first().packet.payload_length
 }
 
@@ -115,7 +115,7 @@ pub fn judge(flow: &Flow, clock: Clock) -> Outcome {
     let waits = waits(flow, side);
     let mut outcome = reset(flow, side, &waits, clock)
         .or_else(|| stalled(flow, side, &waits, clock))
-        .or_else(|| ignored(flow, &waits, clock))
+        .or_else(|| silence::judge(flow, &waits, clock))
         .unwrap_or_else(|| progressing(flow, side, &waits, clock));
     let answered = flow.answer.map(|(_, time)| time - flow.began());
     outcome.latency = answered.or(waits[0].answered_after()).filter(|_| flow.has_opening());
@@ -203,49 +203,6 @@ fn stalled(
     let so_far = progressing(flow, side, waits, clock);
     let until = so_far.until.map(|until| until.min(deadline));
     (clock.now < deadline).then_some(Outcome { is_waiting: until.is_some(), until, ..so_far })
-}
-
-/// The server's own TCP reset the connection, with not a byte sent since the request.
-pub fn is_server_reset(reset: &Trip, request: &Trip) -> bool {
-    let is_next = |(own, asked): (&Tcp, &Tcp)| own.has(Tcp::RST) && own.seq == asked.ack;
-    reset.is(Role::Reply)
-        && reset.tcp().zip(request.tcp()).is_some_and(is_next)
-        && reset.is_born_here()
-        && reset.first().place() == request.last().place()
-}
-
-/// A request that TCP acknowledged, and that the application never answered.
-fn ignored(flow: &Flow, waits: &[Wait], clock: Clock) -> Option<Outcome> {
-    let asks = |trip: &Trip| {
-        trip.is(Role::Request)
-            && data_length(trip) > 0
-            && (flow.is_dns || trip.sightings().iter().any(|sighting| sighting.seen.expects_answer))
-    };
-    let at =
-        flow.trips.iter().rposition(asks).filter(|&at| waits[at].answered_after().is_some())?;
-    let (request, awaited) = (&flow.trips[at], flow.trips[at].tcp()?.ack);
-    let shows_answer = |trip: &Trip| {
-        trip.tcp().is_some_and(|tcp| match trip.role {
-            Role::Request => tcp.has(Tcp::ACK) && tcp.ack != awaited,
-            Role::Reply => {
-                data_length(trip) > 0 || tcp.seq != awaited || tcp.has(Tcp::FIN | Tcp::RST)
-            }
-        })
-    };
-    let deadline = clock.deadline(request.began());
-    let mut in_time = flow.trips[at + 1..].iter().filter(|trip| trip.began() <= deadline);
-    let trouble = Trouble { trip: at, symptom: Symptom::Ignored };
-    if let Some(first) = in_time.find(|trip| shows_answer(trip)) {
-        let is_abandoned = position(flow, Role::Request, Tcp::FIN).is_some();
-        let is_cut_off = is_server_reset(first, request) && !is_abandoned;
-        return is_cut_off.then(|| Outcome::failed(trouble, None));
-    }
-    // The server is not late while the client is still sending.
-    let is_sending = |trip: &&Trip| trip.is(Role::Request) && data_length(trip) > 0;
-    let since = flow.trips.iter().rfind(is_sending).map_or(request.began(), Trip::began);
-    let last_ack = flow.trips_of(Role::Reply).filter_map(Trip::tcp).next_back()?.ack;
-    let is_upload = last_ack.wrapping_sub(request.tcp()?.seq) > 1 << 16;
-    (!is_upload).then(|| Outcome::stuck(flow, trouble, since, clock))
 }
 
 fn progressing(flow: &Flow, side: Option<&ClientSide>, waits: &[Wait], clock: Clock) -> Outcome {

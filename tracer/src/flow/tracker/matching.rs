@@ -78,14 +78,14 @@ impl Tracker {
 
     /// The addresses are those of an earlier flow, but this packet starts another.
     fn is_superseded(&self, id: FlowId, role: Role, sighting: &Sighting, fingerprint: u64) -> bool {
-        let Tracked { flow, is_closed, .. } = &self.flows[&id];
+        let Tracked { flow, is_expired, .. } = &self.flows[&id];
         match &sighting.packet.body {
             Body::Tcp(tcp) => {
                 let is_same = |opening: &Tcp| opening.is_opening() && opening.seq == tcp.seq;
                 tcp.is_opening() && !flow.trips[0].tcp().is_some_and(is_same)
             }
             _ if role == Role::Reply => false,
-            _ if *is_closed => sighting.is_hop(),
+            _ if *is_expired => sighting.is_hop(),
             _ if asks_backend_directly(flow, sighting) => true,
             // A client that always uses one id asks a new question once it has its answer.
             Body::Udp(Some(_)) if flow.is_dns && flow.answer.is_some() => {
@@ -166,7 +166,7 @@ impl Tracker {
         let keys = Key::retries(sighting)?;
         let is_waiting = |id: &FlowId| {
             let tracked = &self.flows[id];
-            !tracked.is_closed && !judge::is_answered(&tracked.flow)
+            !tracked.is_expired && !judge::is_answered(&tracked.flow)
         };
         keys.into_iter()
             .filter_map(|key| self.index.get(key))

@@ -1,5 +1,6 @@
 //! Puts each sighting into its flow and its trip.
 
+mod fallback;
 mod matching;
 mod tracked;
 
@@ -7,6 +8,7 @@ use foldhash::HashMap;
 
 use self::tracked::Tracked;
 use super::index::{Index, Key};
+use super::purpose::{self, Clues, Purpose};
 use super::trips::{self, continues};
 use super::{compact, dns, rivals};
 use crate::model::flow::{Flow, FlowId};
@@ -32,11 +34,17 @@ pub struct Tracker {
     /// Most sightings are of the same packet as the one before.
     previous: Option<(u64, FlowId, Role)>,
     sightings: usize,
+    clues: Clues,
 }
 
 impl Tracker {
     pub fn flow(&self, id: FlowId) -> Option<&Flow> {
         self.flows.get(&id).map(|tracked| &tracked.flow)
+    }
+
+    pub fn purpose(&self, id: FlowId) -> Option<Purpose> {
+        let Tracked { flow, purpose, .. } = self.flows.get(&id)?;
+        purpose.or_else(|| self.clues.is_route_trace(flow).then_some(Purpose::RouteTrace))
     }
 
     /// How many sightings are held in memory.
@@ -46,11 +54,22 @@ impl Tracker {
 
     /// `None` for a packet that belongs to no flow and cannot start one.
     pub fn place(&mut self, sighting: Sighting) -> Option<Placed> {
-        let is_broadcast =
-            sighting.seen.ethernet.is_some_and(|ethernet| ethernet.dst.0 == [0xff; 6]);
-        if sighting.packet.is_multicast() || (is_broadcast && sighting.is_hop()) {
+        self.clues.note_dhcp(&sighting);
+        let is_to_all = sighting.is_hop()
+            && sighting.seen.ethernet.is_some_and(|ethernet| ethernet.dst.0 == [0xff; 6]);
+        if sighting.packet.is_multicast() || is_to_all && !purpose::has_broadcast_address(&sighting)
+        {
             return None;
         }
+        // A broadcast is followed only so that its copies' drops and its answers start no flows.
+        let placed = self.place_in_flow(sighting)?;
+        if is_to_all {
+            self.flows.get_mut(&placed.flow)?.purpose = Some(Purpose::Broadcast);
+        }
+        Some(placed)
+    }
+
+    fn place_in_flow(&mut self, sighting: Sighting) -> Option<Placed> {
         if let Some((_, flow, role)) = self.previous
             && let Some(trip) =
                 self.flows.get_mut(&flow).and_then(|it| it.unchanged_trip(role, &sighting))
@@ -70,10 +89,15 @@ impl Tracker {
         Some(Placed { flow: id, role, is_new_flow: found.is_none(), has_new_addresses })
     }
 
+    /// The flow still takes its answer, but a further request starts another.
+    pub fn expire(&mut self, id: FlowId) {
+        self.flows.entry(id).and_modify(|tracked| tracked.is_expired = true);
+    }
+
     /// Keeps just enough of a reported flow to recognise its stragglers.
     pub fn close(&mut self, id: FlowId) {
         let Some(tracked) = self.flows.get_mut(&id) else { return };
-        tracked.is_closed = true;
+        (tracked.is_closed, tracked.is_expired) = (true, true);
         self.index.forget(id, tracked.packet_keys.drain(..));
         self.sightings -= compact::to_first_sighting(&mut tracked.flow);
     }
@@ -108,6 +132,7 @@ impl Tracker {
         let tcp_drop = sighting.drop().filter(|drop| drop.function.starts_with("tcp_"));
         let is_only_remark = matches!(sighting.seen.event, Event::Deliver(_) | Event::Flood)
             || sighting.is_tidying()
+            || sighting.is_drop_for("OTHERHOST")
             || sighting.is_icmp_arrival()
             || (tcp_drop.is_some() && !packet.tcp().is_some_and(Tcp::is_opening));
         let is_request = match (&packet.body, sighting.conntrack()) {
@@ -126,9 +151,13 @@ impl Tracker {
             sighting.conntrack().is_some_and(|entry| entry.original.dst.port() == DNS_PORT);
         let is_dns = (packet.is_dns_port() || asks_dns) && !matches!(packet.body, Body::Udp(None));
         let trips = Vec::with_capacity(2);
+        let protocol = packet.protocol;
         let flow =
-            Flow { id, protocol: packet.protocol, is_dns, question: None, answer: None, trips };
-        self.flows.insert(id, Tracked::new(flow));
+            Flow { id, protocol, is_dns, question: None, answer: None, trips, fallback: None };
+        self.flows.insert(id, Tracked::new(flow, self.clues.at_opening(sighting)));
+        if packet.tcp().is_some_and(Tcp::is_opening) {
+            self.pair_families(id, sighting);
+        }
         Some((id, if is_request { Role::Request } else { Role::Reply }))
     }
 
@@ -148,9 +177,18 @@ impl Tracker {
         let mut recent = (0..trips.len()).rev().take(RECENT_TRIPS);
         let trip = recent
             .find(|&at| trips[at].role == role && continues(&trips[at], &sighting, fingerprint));
-        if trip.is_none() && sighting.is_tidying() {
+        if trip.is_none() && (sighting.is_tidying() || is_lone_copy(&tracked.flow, &sighting)) {
             return Some(false);
         }
+        if trip.is_none() && role == Role::Request {
+            self.clues.note_ttl(&sighting);
+        }
+        let has_connected = role == Role::Request
+            && sighting
+                .packet
+                .tcp()
+                .is_some_and(|tcp| tcp.flags & (Tcp::ACK | Tcp::RST) == Tcp::ACK);
+        let replaced = tracked.replaces.take_if(|_| has_connected).zip(Some(sighting.time));
         dns::note(&mut tracked.flow, role, &sighting);
         let rivals_before = tracked.rivals.len();
         let has_new_addresses = tracked.learn(&mut self.index, role, &sighting, trip.is_none());
@@ -169,8 +207,26 @@ impl Tracker {
         if has_new_rivals {
             self.settle_rivals(id);
         }
+        if let Some((first_choice, time)) = replaced {
+            self.note_fallback_connected(first_choice, time);
+        }
         Some(has_new_addresses)
     }
+}
+
+/// The kernel programs record drops of packets that they did not otherwise sample. Such a drop says
+/// nothing where it is the usual end of a spare copy, since the good copy was left out.
+fn is_lone_copy(flow: &Flow, lone: &Sighting) -> bool {
+    let Some(drop) = lone.drop() else { return false };
+    let is_alike = |other: &&Sighting| {
+        (other.place(), &other.seen.device) == (lone.place(), &lone.seen.device)
+            && other
+                .drop()
+                .is_some_and(|it| (&it.reason, &it.function) == (&drop.reason, &drop.function))
+    };
+    let has_spare =
+        |trip: &Trip| trip.sightings().iter().filter(is_alike).any(|it| trip.is_spare_drop(it));
+    drop.is("OTHERHOST") || flow.trips.iter().any(has_spare)
 }
 
 fn as_request(tuple: Tuple, role: Role) -> Tuple {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::as_request;
+use crate::flow::Purpose;
 use crate::flow::index::{Index, Key, fragment_id};
 use crate::flow::trips::continues;
 use crate::model::flow::{Flow, FlowId};
@@ -25,10 +26,15 @@ pub struct Tracked {
     awaits_confirmation: bool,
     /// It has been reported, and stays only to take in its stragglers.
     pub is_closed: bool,
+    /// It has timed out or been reported, so a further request is not its own.
+    pub is_expired: bool,
+    pub purpose: Option<Purpose>,
+    /// The IPv6 flow whose fallback this is, until it has connected.
+    pub replaces: Option<FlowId>,
 }
 
 impl Tracked {
-    pub fn new(flow: Flow) -> Self {
+    pub fn new(flow: Flow, purpose: Option<Purpose>) -> Self {
         Self {
             flow,
             keys: Vec::with_capacity(8),
@@ -37,6 +43,9 @@ impl Tracked {
             rivals: Vec::new(),
             awaits_confirmation: false,
             is_closed: false,
+            is_expired: false,
+            purpose,
+            replaces: None,
         }
     }
 

@@ -22,6 +22,11 @@ pub struct Dns {
 }
 
 impl Dns {
+    /// NXDOMAIN is an answer like any other.
+    pub fn is_error(&self) -> bool {
+        !matches!(self.rcode, 0 | 3)
+    }
+
     /// Accepts only a standard query with one question, or an answer to one.
     pub fn parse(message: &[u8]) -> Option<Self> {
         let header = message.get(..HEADER)?;

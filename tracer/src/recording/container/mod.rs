@@ -11,12 +11,15 @@ mod source;
 use std::io::Read;
 
 use super::Problem;
-use super::format::Identity;
+use super::format::{Identity, LONGEST_FILLER};
 use crate::model::{Device, NodeId, Timestamp};
 use pcap::Pcap;
 use pcapng::Pcapng;
 pub use source::GZIP_MAGIC;
 use source::Source;
+
+/// An IPv4 header alone.
+const SMALLEST_PACKET: usize = 20;
 
 pub enum Item<'a> {
     Section {
@@ -35,6 +38,8 @@ pub enum Item<'a> {
         end: Option<Timestamp>,
         newly_dropped: u64,
     },
+    /// The recording goes on in its next part.
+    Continued,
     Other,
     End {
         /// The input stopped in the middle of a block.
@@ -68,6 +73,9 @@ pub struct Interface {
 pub struct Container {
     source: Source,
     framing: Framing,
+    /// The offset of the last packet, or of the last record that moved time on.
+    last_content: u64,
+    latest_record: Timestamp,
 }
 
 enum Framing {
@@ -91,14 +99,36 @@ impl Container {
         } else {
             return Err(Problem::from_first_bytes(source.peek(512)?));
         };
-        Ok(Self { source, framing })
+        Ok(Self { source, framing, last_content: 0, latest_record: Timestamp::default() })
+    }
+
+    pub fn is_gzipped(&self) -> bool {
+        self.source.gzipped
+    }
+
+    /// Of the next item, counted after unpacking.
+    pub fn offset(&self) -> u64 {
+        self.source.offset()
     }
 
     pub fn next(&mut self) -> Result<Item<'_>, Problem> {
-        match &mut self.framing {
+        let offset = self.offset();
+        if offset - self.last_content > LONGEST_FILLER {
+            return Err(Problem::NoPackets { offset: self.last_content });
+        }
+        let item = match &mut self.framing {
             Framing::Pcap(pcap) => pcap.next(&mut self.source),
             Framing::Pcapng(pcapng) => pcapng.next(&mut self.source),
+        }?;
+        let is_content = match &item {
+            Item::Frame(frame) => frame.bytes.len() >= SMALLEST_PACKET,
+            Item::Record { time, .. } => std::mem::replace(&mut self.latest_record, *time) < *time,
+            _ => false,
+        };
+        if is_content {
+            self.last_content = offset;
         }
+        Ok(item)
     }
 }
 

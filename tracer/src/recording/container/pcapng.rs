@@ -87,6 +87,7 @@ impl Pcapng {
             block::SIMPLE_PACKET => self.simple_packet(body),
             block::STATISTICS => Some(self.statistics(body).unwrap_or(Item::Other)),
             block::RECORD | block::REPEATED_RECORD if self.is_recording => self.record(kind, body),
+            block::CONTINUED if self.is_recording => Some(Item::Continued),
             _ => Some(Item::Other),
         };
         item.ok_or(damaged("a block is too short, or names an interface that was not described"))

@@ -8,8 +8,6 @@ use crate::recording::Problem;
 
 const FIRST_CAPACITY: usize = 128 << 10;
 pub const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
-/// Browsers and ticket systems gzip what is gzipped already.
-const MOST_GZIP_LAYERS: usize = 2;
 
 pub struct Source {
     input: Box<dyn Read + Send>,
@@ -19,16 +17,13 @@ pub struct Source {
     offset: u64,
     ended: bool,
     cut: bool,
-    gzipped: bool,
+    pub gzipped: bool,
 }
 
 impl Source {
     pub fn unpacking(input: Box<dyn Read + Send>) -> Result<Self, Problem> {
         let mut source = Self::new(input, false);
-        for _ in 0..MOST_GZIP_LAYERS {
-            if source.peek(2)? != GZIP_MAGIC {
-                break;
-            }
+        if source.peek(2)? == GZIP_MAGIC {
             source.buffer.truncate(source.end);
             let packed = Cursor::new(source.buffer).chain(source.input);
             source = Self::new(Box::new(MultiGzDecoder::new(packed)), true);

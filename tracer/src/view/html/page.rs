@@ -6,6 +6,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::digest::Digest;
 use super::{causes, flow, text, verdict};
+use crate::model::blind_spot::BlindSpot;
 use crate::model::report::{Report, Verdict};
 use crate::model::{Start, Timestamp};
 use crate::view::summary::Counts;
@@ -103,16 +104,20 @@ fn header(digest: &Digest, summary: &Summary, title: &str) -> Markup {
 
 fn node(start: &Start) -> Markup {
     let missing = &start.coverage.missing;
+    let blind = BlindSpot::in_words(&start.coverage.blind_spots);
     let line = html! {
         (text(&start.node)) ": "
         @if let Some(kernel) = &start.kernel { "Linux " (text(kernel)) ", " }
         @if !start.coverage.traced {
             "a plain capture, with no drops, conntrack state or settings"
-        } @else if missing.is_empty() {
+        } @else if !missing.is_empty() {
+            "without " (counted(missing.len() as u64, "probe"))
+        } @else if blind.is_none() {
             "full coverage"
         } @else {
-            "without " (counted(missing.len() as u64, "probe"))
+            "every probe"
         }
+        @if let Some(blind) = &blind { "; " (text(blind)) }
     };
     html! {
         @if missing.is_empty() {

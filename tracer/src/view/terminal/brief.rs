@@ -26,8 +26,23 @@ pub fn write(
     report: &Report,
     remark: Option<&str>,
 ) -> io::Result<()> {
+    write_labelled(out, page, report, label(report.verdict), remark)
+}
+
+pub fn write_waiting(out: &mut dyn Write, page: Page, report: &Report) -> io::Result<()> {
+    let report =
+        Report { note: Some("no answer yet, and the client has not given up"), ..report.clone() };
+    write_labelled(out, page, &report, "waiting", None)
+}
+
+fn write_labelled(
+    out: &mut dyn Write,
+    page: Page,
+    report: &Report,
+    label: &str,
+    remark: Option<&str>,
+) -> io::Result<()> {
     use Detail::*;
-    let label = label(report.verdict);
     let margin = 8.max(label.len() + 2);
     // Built in one buffer, since a replay spends much of its time here.
     let mut line = String::with_capacity(256);

@@ -93,13 +93,28 @@ impl View for Terminal {
         self.show(out, report)
     }
 
+    fn waiting(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()> {
+        // One that has failed so far is shown as that.
+        if self.hide_healthy || report.verdict.is_troubled() {
+            return Ok(());
+        }
+        self.separate(out, false)?;
+        brief::write_waiting(out, self.page, report)
+    }
+
+    fn withdraw(&mut self, id: FlowId) {
+        self.shown_early.remove(&id);
+    }
+
     fn flow(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()> {
         let cause = report.findings.first().map(|finding| finding.cause);
         match (self.shown_early.remove(&report.id), report.verdict) {
             (Some(shown), Verdict::Failed) if shown == cause => Ok(()),
-            (Some(_), Verdict::Ok | Verdict::Degraded) => {
+            (Some(shown), Verdict::Ok | Verdict::Degraded) if cause.is_none() || cause == shown => {
                 self.separate(out, false)?;
-                brief::write(out, self.page, report, Some("a retry got through"))
+                let remark =
+                    if report.retries > 0 { "a retry got through" } else { "it worked after all" };
+                brief::write(out, self.page, report, Some(remark))
             }
             (None, Verdict::Ok | Verdict::Unknown) if self.hide_healthy => Ok(()),
             _ => self.show(out, report),

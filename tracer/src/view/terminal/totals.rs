@@ -35,7 +35,11 @@ pub fn write(out: &mut dyn Write, page: Page, summary: &Summary) -> io::Result<(
         0 => String::new(),
         missed => format!(" The kernel skipped {}.", counted(missed, "probe hit")),
     };
-    page.wrap(out, "", 0, &format!("{flows}. {losses}.{misses}"))?;
+    let unjudged = match summary.unjudged {
+        0 => String::new(),
+        count => format!(" Overload left {} unjudged.", counted(count, "flow")),
+    };
+    page.wrap(out, "", 0, &format!("{flows}. {losses}.{unjudged}{misses}"))?;
 
     let blames = summary.blames();
     let shown = &blames[..blames.len().min(MOST_LINES)];
