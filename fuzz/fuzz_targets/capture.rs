@@ -27,7 +27,7 @@ fn all_views(reader: Reader) -> Result<Vec<u8>> {
     for entry in reader.flatten() {
         digest.note(&entry);
         analysis.push(&entry);
-        for update in analysis.take_updates() {
+        while let Some(update) = analysis.next_update() {
             if let Update::Final(report) = update {
                 summary.add(&report);
                 digest.add(&report);

@@ -21,6 +21,8 @@ pub struct Case {
     /// Happens while it runs.
     pub script: Vec<Act>,
     pub fix: Option<Fix>,
+    /// Flows that the same fault stops, and that the fix must not let through.
+    pub controls: Vec<(Client, Symptom)>,
     /// More arguments for `svctrace trace`.
     pub options: Vec<String>,
     /// Seconds that the fault takes to show, where that is more than the usual timeout.
@@ -33,6 +35,8 @@ pub struct Case {
     pub checks: Vec<Arc<Check>>,
     /// Undoes machine-wide changes, whatever the outcome.
     pub cleanup: Option<Step>,
+    /// It loads the processors, or measures what other scenarios would disturb.
+    pub is_solitary: bool,
     /// Takes the place of the usual two traces, to test the tracer itself rather than a diagnosis.
     pub drill: Option<Arc<Drill>>,
 }
@@ -108,6 +112,11 @@ impl Case {
         Self { fix: Some(Fix::Printed(equivalent.into())), ..self }
     }
 
+    pub fn still_blocked(mut self, control: Client, symptom: Symptom) -> Self {
+        self.controls.push((control, symptom));
+        self
+    }
+
     pub fn fix(self, step: impl Into<Step>) -> Self {
         Self { fix: Some(Fix::By(step.into())), ..self }
     }
@@ -124,6 +133,10 @@ impl Case {
 
     pub fn one_tracer(self) -> Self {
         Self { one_tracer: true, ..self }
+    }
+
+    pub fn alone_on_machine(self) -> Self {
+        Self { is_solitary: true, ..self }
     }
 
     pub fn side_effects(self, causes: &[&'static str]) -> Self {

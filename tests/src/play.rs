@@ -66,11 +66,21 @@ impl Play<'_> {
         if self.case.fix.is_none() {
             return Ok(());
         }
-        self.mend(traces.last())?;
+        self.check_controls().context("before the fix")?;
+        let has_run_commands = !self.mend(traces.last())?.is_empty();
         let traces = self.round(true).context("after the fix")?;
         (traces.iter().enumerate())
             .try_for_each(|(index, trace)| judge.mended(trace, index + 1 == traces.len()))
-            .context("after the fix")
+            .context("after the fix")?;
+        if has_run_commands {
+            self.check_controls().context("the printed fix opens more than its flow")?;
+        }
+        Ok(())
+    }
+
+    pub fn check_controls(&self) -> Result<()> {
+        let mut controls = self.case.controls.iter();
+        controls.try_for_each(|(client, symptom)| self.attempt(client, *symptom, false))
     }
 
     /// Builds the cluster and breaks it.

@@ -19,7 +19,7 @@ pub struct Tally {
 pub fn run(scenarios: &[Scenario], settings: &Settings, jobs: usize) -> Tally {
     let tally = Mutex::new(Tally::default());
     let (mut solitary, sociable): (Vec<_>, Vec<_>) =
-        scenarios.iter().partition(|scenario| scenario.needs().contains(&Feature::Guest));
+        scenarios.iter().partition(|scenario| scenario.is_solitary());
     solitary.sort_by_key(|scenario| scenario.needs().contains(&Feature::Lockdown));
     for (group, jobs) in [(sociable, jobs), (solitary, 1)] {
         let queue = Mutex::new(group.into_iter());

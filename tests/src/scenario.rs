@@ -50,6 +50,10 @@ impl Scenario {
         self.layout.needs().chain(self.plan(0, "").1.needs).collect()
     }
 
+    pub fn is_solitary(&self) -> bool {
+        self.needs().contains(&Feature::Guest) || self.plan(0, "").1.is_solitary
+    }
+
     pub fn missing_feature(&self) -> Option<Feature> {
         self.needs().into_iter().find(|feature| !feature.is_present())
     }

@@ -38,6 +38,8 @@ pub enum Server {
     DnsError(u8),
     /// Passes every DNS question on to this server.
     DnsForwarder(SocketAddr),
+    /// Reads whatever comes, over TCP or UDP, and answers nothing.
+    Sink,
     /// Calls itself [`HOSTILE`], and answers nothing.
     Impostor,
 }
@@ -74,7 +76,7 @@ impl Host {
 
 impl Server {
     pub fn speaks_dns(self) -> bool {
-        !matches!(self, Self::App | Self::AppOn(_) | Self::CrampedApp)
+        !matches!(self, Self::App | Self::AppOn(_) | Self::CrampedApp | Self::Sink)
     }
 
     fn command(self, address: IpAddr, port: u16) -> Result<Command> {
@@ -125,7 +127,10 @@ impl Server {
         eprintln!("started");
         thread::spawn(move || {
             for stream in TcpListener::from(tcp).incoming().flatten() {
-                thread::spawn(move || serve_http(stream));
+                thread::spawn(move || match server {
+                    Self::Sink => Ok(std::io::copy(&mut &stream, &mut std::io::sink()).map(drop)?),
+                    _ => serve_http(stream),
+                });
             }
         });
         server.serve_udp(&udp.into())
@@ -148,7 +153,7 @@ impl Server {
                     continue;
                 }
                 Self::DnsForwarder(_) => dns::error_reply(request, dns::SERVFAIL),
-                Self::Impostor => continue,
+                Self::Impostor | Self::Sink => continue,
                 _ => request.to_vec(),
             };
             // A firewall's drop comes back as an error here, and is no reason to stop serving.

@@ -52,6 +52,34 @@ pub fn shell_word(text: &str) -> Cow<'_, str> {
     })
 }
 
+/// The text for which [`shell_word`] gives exactly this word.
+pub fn read_shell_word(word: &str) -> Option<String> {
+    let between = |start: &str, end: &str| word.strip_prefix(start)?.strip_suffix(end);
+    let text = match between("\"$(printf '", "')\"").or_else(|| between("$'", "'")) {
+        Some(escaped) => {
+            let mut pieces = escaped.split('\\');
+            let mut bytes = pieces.next()?.as_bytes().to_vec();
+            for piece in pieces {
+                let (octal, rest) = piece.split_at_checked(3)?;
+                bytes.push(u8::from_str_radix(octal, 8).ok()?);
+                bytes.extend(rest.bytes());
+            }
+            String::from_utf8(bytes).ok()?
+        }
+        None => between("'", "'").unwrap_or(word).replace(r"'\''", "'"),
+    };
+    (shell_word(&text) == word).then_some(text)
+}
+
+/// A rule's comment as `iptables -S` prints it.
+pub fn iptables_comment(text: &str) -> Cow<'_, str> {
+    if text.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c)) {
+        return Cow::Borrowed(text);
+    }
+    let escaped = text.replace('\\', r"\\").replace('"', "\\\"").replace('\'', r"\'");
+    Cow::Owned(format!("\"{escaped}\""))
+}
+
 /// The text before the first NUL.
 pub fn c_string(bytes: &[u8]) -> Cow<'_, str> {
     let end = bytes.iter().position(|&byte| byte == 0).unwrap_or(bytes.len());

@@ -1,19 +1,21 @@
 //! Installing Debian packages, only when something that they provide is missing.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 
-use crate::command::{Run, as_root};
+use crate::command::{Run, as_root, command};
 use crate::paths;
 
 /// A program's name or a file's absolute path, and the Debian package that provides it.
 pub type Need = (&'static str, &'static str);
 
+static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+
 pub fn packages(needs: &[Need]) -> Result<()> {
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock();
     let present = |what: &str| match what.starts_with('/') {
         true => Path::new(what).exists(),
@@ -38,6 +40,33 @@ pub fn packages(needs: &[Need]) -> Result<()> {
         .args(missing)
         .read()
         .map(drop)
+}
+
+/// A folder in the cache with the files of these packages, and of all that they need and this
+/// machine lacks. Installing them would start their daemons here.
+pub fn unpacked(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let _turn = ONE_AT_A_TIME.lock();
+    let folder = paths::cache().join(name);
+    if folder.exists() {
+        return Ok(folder);
+    }
+    eprintln!("Unpacking {}", packages.join(" "));
+    refresh_package_lists();
+    fs::create_dir_all(paths::cache())?;
+    let work = tempfile::tempdir_in(paths::cache())?;
+    let options = ["install", "--simulate", "--reinstall", "--no-install-recommends"];
+    let plan = command("apt-get").args(options).args(packages).read()?;
+    let needed = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+    command("apt-get").args(["download", "-qq"]).args(needed).current_dir(&work).read()?;
+    // On the machine, /bin, /sbin and /lib are links into /usr.
+    let script = "mkdir -p root/usr/bin root/usr/sbin root/usr/lib
+        ln -s usr/bin usr/sbin usr/lib root
+        for package in *.deb; do
+            dpkg-deb --fsys-tarfile $package | tar -x --keep-directory-symlink -C root
+        done";
+    command("sh").args(["-ec", script]).current_dir(&work).run()?;
+    fs::rename(work.path().join("root"), &folder)?;
+    Ok(folder)
 }
 
 /// Runs `apt-get update`, once.

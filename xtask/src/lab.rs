@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use anyhow::{Context, Result};
@@ -25,9 +26,18 @@ pub const TOOLS: &[install::Need] = &[
     ("dig", "bind9-dnsutils"),
     ("curl", "curl"),
     ("ping", "iputils-ping"),
+    ("traceroute", "traceroute"),
+    ("logger", "bsdutils"),
+    ("/usr/share/doc/busybox-static", "busybox-static"),
+    ("/usr/bin/time", "time"),
     ("tcpdump", "tcpdump"),
     ("editcap", "wireshark-common"),
 ];
+
+/// The folder that holds the firewalls that guests run.
+pub fn firewalls() -> Result<PathBuf> {
+    install::unpacked("firewalls", &["ufw", "firewalld", "dbus-daemon", "docker.io"])
+}
 
 /// Copies of the tracer and the lab, which a build during a long run cannot disturb.
 pub struct Lab(Scratch);
@@ -67,7 +77,8 @@ impl Lab {
         args: &[String],
         each_line: impl FnMut(&str),
     ) -> Result<i32> {
-        guest.run(&[&[self.program()], args].concat(), each_line)
+        let packages = format!("SVCTRACE_LAB_PACKAGES={}", firewalls()?.display());
+        guest.run(&[&["env".into(), packages, self.program()], args].concat(), each_line)
     }
 
     fn program(&self) -> String {

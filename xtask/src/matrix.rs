@@ -22,7 +22,8 @@ const FOUNDING: [&str; 5] = [
 ];
 
 /// These try user space rather than the probes, so another kernel adds little.
-const KERNEL_ASIDE: [&str; 5] = ["capture/", "cli/", "healthy/soak/", "probe/", "recording/"];
+const KERNEL_ASIDE: [&str; 6] =
+    ["capture/", "cli/", "healthy/soak/", "outage/", "probe/", "recording/"];
 
 /// What became of the scenarios on one kernel.
 #[derive(Default)]

@@ -34,6 +34,7 @@ pub fn all(everything: bool) -> Result<()> {
 fn tools() -> Result<()> {
     install::packages(&[lab::TOOLS, guest::TOOLS, kubernetes::TOOLS, TOOLS].concat())?;
     Series::ALL.into_iter().try_for_each(|series| Guest::new(series).prepare())?;
+    lab::firewalls()?;
     kubernetes::programs()?;
     bpf::Toolchain::install().map(drop)
 }

@@ -7,6 +7,9 @@ use super::Flow;
 /// Findings that claim no more than "it went out, and nothing came back".
 pub const VAGUE: [&str; 2] = ["no-reply", "left-node-unanswered"];
 
+/// No fix takes a rule away or opens a whole chain.
+const HARMFUL: &str = " -P |policy accept|nft delete|nft flush|-t filter -D|-t raw -D| -F ";
+
 #[derive(Clone, Default)]
 pub struct Expect {
     /// Empty when the flow must not be reported at all.
@@ -22,6 +25,7 @@ pub struct Expect {
     names_with_kprobes: Vec<String>,
     never_names: Vec<String>,
     advises: Vec<String>,
+    gives_no_command: bool,
     shows: Vec<String>,
     backend: Option<String>,
     /// Others of the client's flows may be `ok`.
@@ -92,6 +96,11 @@ impl Expect {
         self
     }
 
+    /// No command is safe here, not even in the rule's `remove_command`.
+    pub fn without_commands(self) -> Self {
+        Self { gives_no_command: true, ..self }
+    }
+
     /// Words that the timeline or the flow's other fields must hold.
     pub fn showing(mut self, words: &[&dyn ToString]) -> Self {
         self.shows.extend(words.iter().map(|word| word.to_string()));
@@ -147,6 +156,18 @@ impl Expect {
             allowed.join(" or ")
         );
         ensure!(!first.fix.is_empty(), "the finding should say what to do");
+        let is_harmful =
+            |command: &&String| HARMFUL.split('|').any(|words| command.contains(words));
+        if let Some(command) = first.commands.iter().find(is_harmful) {
+            bail!("the fix does harm: {command}");
+        }
+        let is_removable = first.rule.as_ref().is_some_and(|rule| rule["remove_command"] != "");
+        ensure!(
+            !self.gives_no_command || first.commands.is_empty() && !is_removable,
+            "no command is safe here: {:?} {:?}",
+            first.commands,
+            first.rule
+        );
         if let Some(word) = self.never_names.iter().find(|word| mentions(&first.summary, word)) {
             bail!("the finding should not blame `{word}`");
         }

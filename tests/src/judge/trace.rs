@@ -34,6 +34,7 @@ pub struct Finding {
     pub evidence: Vec<String>,
     pub fix: String,
     pub commands: Vec<String>,
+    pub rule: Option<Value>,
 }
 
 impl Trace {
@@ -56,7 +57,18 @@ impl Trace {
             ensure!(summary[verdict] == trace.count(verdict), "`{verdict}` is wrong in {summary}");
         }
         ensure!(summary["lost_events"].is_u64(), "no count of lost events in {summary}");
-        let due = i32::from(trace.count("failed") > 0);
+        let is_conclusive = match summary["inconclusive"].as_str() {
+            Some("no-flows") => trace.flows.is_empty().then_some(false),
+            Some("overload") => {
+                (summary["unjudged"] != 0 || trace.lost_events() > 0).then_some(false)
+            }
+            other => other.is_none().then_some(true),
+        };
+        let due = match is_conclusive.with_context(|| format!("no reason for {summary}"))? {
+            _ if trace.count("failed") > 0 => 1,
+            true => 0,
+            false => 2,
+        };
         ensure!(status == Some(due), "exit status {status:?} where {due} is due");
         Ok(trace)
     }

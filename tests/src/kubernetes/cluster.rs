@@ -54,13 +54,12 @@ fn await_removal(world: &World) -> Result<()> {
 }
 
 fn fetch(world: &World) -> Result<String> {
-    let address = kubelet::service_address(world);
-    shell(
-        world,
-        &format!(
-            "kubectl exec shopper -- /bin/busybox nc -w 3 {address} 80 -e /bin/busybox true || true"
-        ),
-    )
+    connect(world, 80)
+}
+
+fn connect(world: &World, port: u16) -> Result<String> {
+    let nc = format!("nc -w 3 {} {port} -e /bin/busybox true", kubelet::service_address(world));
+    shell(world, &format!("kubectl exec shopper -- /bin/busybox {nc} || true"))
 }
 
 /// The manual's one-liner, for a pod that has no rights in the API.
@@ -115,13 +114,6 @@ pub fn two_nodes(world: &World) -> Result<()> {
     let fetched = fetch(world);
     world.stage.apply(&rule("D"))?;
     fetched?;
-    let newcomer = objects::pod(&format!("{CLIENT}-2"), "none", ANNEX);
-    let far = world.lab.borrow_mut().far_address();
-    world.api.create(&[objects::running(newcomer, far)])?;
-    await_said(
-        &mut tracer,
-        &format!("warning: the selected pods or Services now also need --host={far}"),
-    )?;
     tracer.close_input();
     let (trace, _) = world.finish(tracer)?;
 
@@ -139,6 +131,36 @@ pub fn two_nodes(world: &World) -> Result<()> {
     holds(&fs::read_to_string(page)?, &["rule-drop", "class=\"diagram\"", CLIENT, &second.name])?;
     let (replay, _) = world.finish(world.svctrace(&format!("read --json {file}"))?)?;
     ensure!(replay.sorted_flows() == trace.sorted_flows(), "the replay differs");
+    await_removal(world)
+}
+
+/// Neither a port that the Service lacks nor a pod that is made later was there to select at the start.
+pub fn unforeseen_flows(world: &World) -> Result<()> {
+    kubelet::start(world)?;
+    let (address, name) = (kubelet::service_address(world), format!("{CLIENT}-2"));
+    let options = format!("--pod '{CLIENT}*' --service {SERVICE} --json -- cat");
+    let mut tracer = cluster(world, "svctrace cluster", &options)?;
+    await_said(&mut tracer, "Tracing")?;
+    connect(world, 81)?;
+    let node = world.lab.borrow().first_node();
+    let late = world.lab.borrow_mut().future_pod(&node, "late");
+    world.stage.apply(&world.lab.borrow().start_pod(&late))?;
+    let object = [objects::running(objects::pod(&name, "none", ANNEX), late.address)];
+    world.api.create(&object)?;
+    await_said(&mut tracer, &format!("warning: a selected pod or endpoint runs on {ANNEX}"))?;
+    world.stage.apply(&late.run(format!("curl --silent --noproxy * http://{address}/")))?;
+    tracer.close_input();
+    let (trace, _) = world.finish(tracer)?;
+    world.api.delete(&object)?;
+    world.stage.apply(&world.lab.borrow().delete_pod(&late))?;
+
+    let to_port = |port| {
+        let flow = trace.flows.iter().find(|flow| flow.target == format!("{address}:{port}"));
+        flow.with_context(|| format!("no flow to port {port} in {:#?}", trace.flows))
+    };
+    blames(to_port(81)?, "service-rules-missing", &["81/TCP", "80/TCP"])?;
+    is_healthy(to_port(80)?)?;
+    is_named(to_port(80)?, [&*name, "default/shop:http", SERVER].map(Some))?;
     await_removal(world)
 }
 

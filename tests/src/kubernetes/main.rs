@@ -32,6 +32,8 @@ type Check = (&'static str, &'static [Feature], fn(&World) -> Result<()>);
 const CHECKS: &[Check] = &[
     ("ipvs/bridged-reply", &[Ipvs], |world| proxy::bridged_reply(world, Mode::Ipvs)),
     ("ipvs/target-port", &[Ipvs], |world| proxy::target_port(world, Mode::Ipvs)),
+    ("ipvs/wrong-port", &[Ipvs], |world| proxy::wrong_port(world, Mode::Ipvs)),
+    ("nftables/wrong-port", &[], |world| proxy::wrong_port(world, Mode::Nftables)),
     ("nftables/bridged-reply", &[], |world| proxy::bridged_reply(world, Mode::Nftables)),
     ("nftables/target-port", &[], |world| proxy::target_port(world, Mode::Nftables)),
     ("iptables/bridged-reply", &[], |world| proxy::bridged_reply(world, Mode::Iptables)),
@@ -43,6 +45,7 @@ const CHECKS: &[Check] = &[
     ("api/out-of-reach", &[], access::out_of_reach),
     ("api/mistakes", &[], access::mistakes),
     ("kubelet/two-nodes", &[Guest], cluster::two_nodes),
+    ("kubelet/unforeseen-flows", &[Guest], cluster::unforeseen_flows),
     ("kubelet/debug-node", &[Guest], cluster::debug_node),
     ("kubelet/pod-manifest", &[Guest], cluster::pod_manifest),
     ("kubelet/failing-nodes", &[Guest], cluster::failing_nodes),

@@ -1,4 +1,4 @@
-//! kube-proxy in each mode, under the two founding failures that it has a part in.
+//! kube-proxy in each mode, under the two founding failures that it has a part in, and its guards.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -95,4 +95,21 @@ pub fn target_port(world: &World, mode: Mode) -> Result<()> {
     let names: &[&str] = if mode == Mode::Ipvs { &[] } else { &["kube-system/kube-dns"] };
     blames(flow_to(&without, "udp", dns)?, "service-no-endpoints", names)?;
     [with_api, without].iter().try_for_each(|trace| is_healthy(flow_to(trace, "tcp", dns)?))
+}
+
+/// kube-proxy's own guard refuses a port that the Service lacks. The guard is not at fault.
+pub fn wrong_port(world: &World, mode: Mode) -> Result<()> {
+    switch(world, mode)?;
+    let dns = world.dns_address();
+    let guard = if mode == Mode::Ipvs { "KUBE-IPVS-FILTER" } else { "cluster-ips-check" };
+    for (options, ports) in [("", ["53/UDP", "53/TCP"]), ("--no-kube", ["53/udp", "53/tcp"])] {
+        let (trace, _) =
+            world.trace(options, &format!("curl --silent --max-time 3 http://{dns}/"))?;
+        let flow = flow_to(&trace, "tcp", dns)?;
+        blames(flow, "service-rules-missing", &[guard, ports[0], ports[1]])?;
+        let finding = &flow.findings[0];
+        let is_kept = finding.rule.as_ref().is_some_and(|rule| rule["remove_command"] == "");
+        ensure!(finding.commands.is_empty() && is_kept, "the guard must stay: {finding:?}");
+    }
+    Ok(())
 }

@@ -2,10 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::Deref;
+use std::process::Command;
 
 use ipnet::IpNet;
 
 use super::Step;
+use crate::stage::{Process, poll_until, sys};
 
 /// A network namespace with one main device.
 #[derive(Clone)]
@@ -66,6 +68,32 @@ impl Host {
     /// Runs a command whose words are separated by single spaces.
     pub fn run(&self, command: impl AsRef<str>) -> Step {
         self.feed(command, "")
+    }
+
+    /// Runs a shell script, which stops at the first command that fails.
+    pub fn shell(&self, script: impl Into<String>) -> Step {
+        let argv = vec!["sh".into(), "-ec".into(), script.into()];
+        Step::Run { netns: self.netns.clone(), argv, input: String::new() }
+    }
+
+    /// Starts a program that runs until the stage ends, or discards it by `name`.
+    pub fn start(&self, name: &str, command: impl Into<String>) -> Step {
+        let (netns, name) = (self.netns.clone(), name.to_owned());
+        let script = format!("exec {}", command.into());
+        Step::action(move |stage| {
+            let spawn = || Process::spawn(Command::new("sh").args(["-c", &script]));
+            stage.keep(&name, sys::within(&netns, spawn)?);
+            Ok(())
+        })
+    }
+
+    /// Runs a shell script again and again, until it succeeds.
+    pub fn await_success(&self, script: impl Into<String>) -> Step {
+        let script = script.into();
+        let step = self.shell(&script);
+        Step::action(move |stage| {
+            poll_until(&format!("`{script}` succeeds"), || Ok(stage.apply(&step).is_ok()))
+        })
     }
 
     pub fn feed(&self, command: impl AsRef<str>, input: impl Into<String>) -> Step {

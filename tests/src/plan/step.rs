@@ -47,6 +47,17 @@ impl Step {
         })
     }
 
+    /// Takes all these steps at once, each in a thread that ends with it.
+    pub fn at_once(steps: Vec<Step>) -> Self {
+        Self::action(move |stage| {
+            std::thread::scope(|scope| {
+                let running: Vec<_> =
+                    steps.iter().map(|it| scope.spawn(|| stage.apply(it))).collect();
+                running.into_iter().try_for_each(|it| it.join().expect("no step panics"))
+            })
+        })
+    }
+
     pub fn then(self, next: Self) -> Self {
         Self::All(vec![self, next])
     }

@@ -62,7 +62,7 @@ fn has_exactly(account: &Value, due: &[(&str, String)]) -> Result<()> {
 }
 
 /// The terminal shows them too, and their commands leave nothing to report.
-fn finds_and_mends(play: &Play, due: &[(&str, String)]) -> Result<()> {
+pub fn finds_and_mends(play: &Play, due: &[(&str, String)]) -> Result<()> {
     let (account, text) = (examine(play)?, output(play, &mut command(play, &[]), 0)?);
     has_exactly(&account, due)?;
     let commands = notes(&account).into_iter().filter_map(|it| it["commands"].as_array()).flatten();
@@ -70,7 +70,11 @@ fn finds_and_mends(play: &Play, due: &[(&str, String)]) -> Result<()> {
         ensure!(text.contains(line), "`{line}` is not shown:\n{text}");
         sys::in_empty_namespace(|| run_here(&["sh", "-c", line], ""))?;
     }
-    has_exactly(&examine(play)?, &[]).context("after the fix")
+    finds_nothing(play).context("after the fix")
+}
+
+pub fn finds_nothing(play: &Play) -> Result<()> {
+    has_exactly(&examine(play)?, &[])
 }
 
 fn healthy(lab: &mut Lab) -> Case {

@@ -65,7 +65,7 @@ impl Policy {
             .naming(&[&chain, &comment, &(innocent_rules + 1)])
             .advising(&[&chain]);
         if lab.layout.proxy == Proxy::Nftables {
-            let (ip, table) = (lab.layout.nft_family(), "inet firewalld");
+            let (ip, table) = (lab.layout.nft_family(), "inet screening");
             let innocent: String = innocent
                 .map(|n| format!("add rule {table} {chain} meta mark {n} drop\n"))
                 .collect();
@@ -82,7 +82,7 @@ impl Policy {
             return Self {
                 install: node.nft(script),
                 remove: node.nft(format!("delete table {table}")),
-                expect: expect.naming(&[&"firewalld", &"handle", &handle]).advising(&[&"nft"]),
+                expect: expect.naming(&[&"screening", &"handle", &handle]).advising(&[&"nft"]),
             };
         }
         let innocent: String =
@@ -110,7 +110,8 @@ fn dropped(lab: &mut Lab, innocent_rules: usize) -> Case {
     Case::fault(policy.install)
         .attempt(web.lookup(dns.target()), TimesOut, policy.expect)
         .works(web.get(app.target()))
-        .fix(policy.remove)
+        .still_blocked(web.dig_tcp(dns.target()), TimesOut)
+        .printed_fix(policy.remove)
 }
 
 fn among_many(lab: &mut Lab) -> Case {
@@ -135,7 +136,8 @@ fn rejected(lab: &mut Lab, iptables: &str, nftables: &str) -> Case {
     let policy = Policy::new(lab, &pod, 11, "rule-reject", (iptables, nftables));
     Case::fault(policy.install)
         .attempt(web.get(app.target()), Refused, policy.expect)
-        .fix(policy.remove)
+        .still_blocked(lab.pod(&node, "other").get(app.target()), Refused)
+        .printed_fix(policy.remove)
 }
 
 /// A bridge sends the rule's reset from the backend's address, so the client ignores it.
@@ -195,7 +197,8 @@ fn policy(lab: &mut Lab) -> Case {
     };
     Case::fault(set("drop"))
         .attempt(web.lookup(dns.target()), TimesOut, by_policy("FORWARD"))
-        .fix(set("accept"))
+        .still_blocked(web.dig_tcp(dns.target()), TimesOut)
+        .printed_fix(set("accept"))
 }
 
 /// Docker's policy lives in the legacy tables, where the node's `iptables -L` does not look.
@@ -208,7 +211,8 @@ fn both_back_ends(lab: &mut Lab) -> Case {
     Case::fault(set("DROP"))
         .needs([Feature::LegacyIptables])
         .attempt(web.get(app.target()), TimesOut, by_policy("FORWARD").naming(&[&"legacy"]))
-        .fix(set("ACCEPT"))
+        .still_blocked(web.echo(app.target()), TimesOut)
+        .printed_fix(set("ACCEPT"))
 }
 
 fn verdict_map(lab: &mut Lab) -> Case {
@@ -230,7 +234,8 @@ fn verdict_map(lab: &mut Lab) -> Case {
     let expect = dropped_by(&[&"guard", &"screening", &"quarantine", &pod.address]);
     Case::fault(node.nft(rules))
         .attempt(web.lookup(dns.target()), TimesOut, expect)
-        .fix(node.nft(format!("delete element ip guard quarantine {{ {} }}", pod.address)))
+        .still_blocked(web.dig_tcp(dns.target()), TimesOut)
+        .printed_fix(node.nft(format!("delete element ip guard quarantine {{ {} }}", pod.address)))
 }
 
 fn dropped_by(words: &[&dyn ToString]) -> Expect {
@@ -239,13 +244,10 @@ fn dropped_by(words: &[&dyn ToString]) -> Expect {
 
 /// A case whose fault is one rule at the head of a built-in chain.
 fn one_rule(lab: &Lab, host: &Host, chain: &str, matching: &str) -> (Case, Expect) {
-    let rule = format!("{chain} {matching} -m comment --comment ufw-user-deny -j DROP");
-    let case = Case::fault(lab.iptables(host, "filter", format!("-I {rule}"))).fix(lab.iptables(
-        host,
-        "filter",
-        format!("-D {rule}"),
-    ));
-    (case, dropped_by(&[&chain, &"ufw-user-deny"]))
+    let rule = format!("{chain} {matching} -m comment --comment site-deny -j DROP");
+    let case = Case::fault(lab.iptables(host, "filter", format!("-I {rule}")))
+        .printed_fix(lab.iptables(host, "filter", format!("-D {rule}")));
+    (case, dropped_by(&[&chain, &"site-deny"]))
 }
 
 fn inside_pod(lab: &mut Lab) -> Case {
@@ -299,7 +301,7 @@ fn retry_gets_through(lab: &mut Lab) -> Case {
         "-p tcp --syn -m statistic --mode nth --every 2 --packet 0",
     );
     let expect =
-        Expect::degraded("rule-drop").or_without_kprobes(RULE_UNKNOWN).naming(&[&"ufw-user-deny"]);
+        Expect::degraded("rule-drop").or_without_kprobes(RULE_UNKNOWN).naming(&[&"site-deny"]);
     case.attempt(web.get(app.target()).noticing_retries(), Slow, expect)
 }
 

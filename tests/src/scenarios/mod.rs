@@ -1,16 +1,23 @@
 //! Every scenario, a file for each family.
 
+mod blind_spots;
+mod busy;
 mod capture;
 mod checksum;
 mod command_line;
 mod conntrack;
+mod delay;
 mod doctor;
 mod endpoint;
 mod filter;
+mod firewalls;
+mod fixes;
 mod general;
 mod harmless;
 mod healthy;
 mod hostile;
+mod ordinary;
+mod outage;
 mod overload;
 mod packets;
 mod probe;
@@ -43,9 +50,13 @@ pub fn all() -> Vec<Scenario> {
     let mut all = Catalogue::default();
     let families = [
         healthy::add,
+        ordinary::add,
+        busy::add,
+        delay::add,
         reply::add,
         service::add,
         filter::add,
+        fixes::add,
         tc::add,
         checksum::add,
         tunnel::add,
@@ -61,9 +72,12 @@ pub fn all() -> Vec<Scenario> {
         recording::add,
         capture::add,
         overload::add,
+        outage::add,
+        blind_spots::add,
         harmless::add,
         packets::add,
         surroundings::add,
+        firewalls::add,
     ];
     for family in families {
         family(&mut all);

@@ -8,13 +8,14 @@ use serde_json::Value;
 use super::command_line::refuses;
 use super::prelude::*;
 use super::reply::{SharedBridge, shared_bridge};
-use crate::judge::Trace;
+use crate::judge::{Flow, Trace};
 use crate::stage::{Process, sys};
 
 pub fn add(all: &mut Catalogue) {
     all.add("probe/lookup-and-connect", &[BRIDGED, ROUTED.ipv6()], lookup_and_connect);
     all.add("probe/bridged-reply", &[BRIDGED], bridged_reply);
     all.add("probe/one-bad-backend", &[ROUTED.nftables(), ROUTED.ipvs()], one_bad_backend);
+    all.add("probe/no-resolv-conf", &[ROUTED], no_resolv_conf);
     all.add("probe/bad-arguments", &[ROUTED], bad_arguments);
 }
 
@@ -163,6 +164,21 @@ fn one_bad_backend(lab: &mut Lab) -> Case {
         let direct = trace.flows.iter().find(|it| it.target == bad.endpoint().to_string());
         let cause = direct.and_then(|it| it.findings.first()).map(|it| &*it.cause);
         ensure!(cause == Some("nothing-listens"), "{direct:#?}");
+        Ok(())
+    })
+}
+
+/// The node's own file names a server that the pod never asks.
+fn no_resolv_conf(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, (_, dns)) = (lab.pod(&node, "web"), lab.dns(&node));
+    Case::healthy().drill(move |play| {
+        let lookup = format!("{} --from {} --timeout 20s", dns::NAME, web.netns);
+        refuses(&mut command(play, &lookup), "--dns-server")?;
+        let (trace, _) = probe(play, &format!("{lookup} --dns-server {}", dns.address))?;
+        let is_answered =
+            |flow: &Flow| flow.target == dns.target().to_string() && flow.verdict == "ok";
+        ensure!(trace.flows.iter().any(is_answered), "{:#?}", trace.flows);
         Ok(())
     })
 }

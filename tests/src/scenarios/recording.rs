@@ -19,6 +19,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("recording/killed", &[ROUTED], |lab| lookups(lab, 1).drill(killed));
     all.add("recording/full-disk", &[ROUTED], |lab| lookups(lab, 30).drill(full_disk));
     all.add("recording/rotation", &[ROUTED], |lab| lookups(lab, 100).drill(rotation));
+    all.add("recording/restart", &[ROUTED], |lab| lookups(lab, 2).drill(restart));
     all.add("recording/privacy", &[ROUTED], privacy);
     all.add("recording/failed-only", &[BRIDGED], failed_only);
     all.add("recording/skewed-clock", &[BRIDGED.vxlan()], |lab| {
@@ -130,6 +131,27 @@ fn rotation(play: &Play) -> Result<()> {
     let (older, both) = (play.read(&parts[..1])?, play.read(&parts)?);
     ensure!((1..=both.count("ok")).contains(&older.count("ok")), "{}", older.summary);
     ensure!(both.count("ok") < 100 && both.count("failed") == 0, "{}", both.summary);
+    let output = output_of(&[&*play.settings.svctrace.to_string_lossy(), "read", &parts[0]], "")?;
+    ensure!(!String::from_utf8(output.stderr)?.contains("cut short"), "the older part is whole");
+    Ok(())
+}
+
+/// A rotating recording carries on, after a kill too. Any other is moved aside.
+fn restart(play: &Play) -> Result<()> {
+    let file = play.stage.file("trace.pcapng");
+    let lookups_in = |file: &str| anyhow::Ok(play.read(&[file.into()])?.count("ok"));
+    let mut killed = play.start_tracer(&format!("-w {file} --max-size 10M"))?;
+    play.perform(false)?;
+    poll_until("both are in the file", || Ok(lookups_in(&file).is_ok_and(|count| count == 2)))?;
+    killed.signal(Signal::SIGKILL)?;
+    killed.wait()?;
+    for due in [4, 6] {
+        record(play, "--max-size 10M")?;
+        ensure!(lookups_in(&file)? == due, "{due} lookups are due after the restart");
+    }
+    let (aside, (_, tracer)) = (format!("{file}.old1"), record(play, "")?);
+    ensure!(tracer.stderr.text().contains(&aside), "{}", tracer.stderr.text());
+    ensure!((lookups_in(&aside)?, lookups_in(&file)?) == (6, 2), "a recording was lost");
     Ok(())
 }
 

@@ -119,7 +119,7 @@ fn untracked(lab: &mut Lab) -> Case {
         .naming_with_kprobes(&[&"raw", &"PREROUTING", &"skip-dns-replies"]);
     Case::fault(lab.iptables(&node, "raw", format!("-A {rule}")))
         .attempt(web.lookup(dns.target()), TimesOut, expect)
-        .fix(lab.iptables(&node, "raw", format!("-D {rule}")))
+        .printed_fix(lab.iptables(&node, "raw", format!("-D {rule}")))
 }
 
 /// One stray segment passes NAT untranslated; the client resets it, which ends the real connection.

@@ -18,6 +18,7 @@ pub fn add(all: &mut Catalogue) {
         add("tc/egress", egress);
         add("healthy/tc-redirect", healthy_redirect);
     }
+    all.add("tc/handed-to-host-then-dropped", &[ROUTED], handed_to_host);
     all.add("tc/u32-drop", &[BRIDGED], u32_drop);
     all.add("tc/u32-redirect", &[ROUTED], u32_redirect);
     all.add("tc/taken-from-pod-on-egress", &[ROUTED, BRIDGED], |lab| taken_from_pod(lab, true));
@@ -199,4 +200,25 @@ fn mirrored_uplink(lab: &mut Lab) -> Case {
         monitor.veth
     )));
     Case::healthy().works(lab.outside.echo(target)).works(lab.outside.get(target))
+}
+
+/// As Cilium passes traffic to the host: out of one end of a veth pair, and in by the other.
+fn handed_to_host(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, port) = (lab.pod(&node, "web"), lab.dice.port());
+    let program = TcProgram {
+        divert_to: Some("cilium_net".into()),
+        ..TcProgram::on_ingress("divert_address", Hook::Clsact(1), &web.veth, node.address)
+    };
+    lab.given([
+        node.ip("link add cilium_host address ee:ee:ee:ee:ee:ee up type veth peer cilium_net"),
+        node.ip("link set cilium_net up"),
+        node.serve(Server::App, port),
+        program.attach(&node),
+    ]);
+    let rule = |verb| lab.iptables(&node, "filter", format!("-{verb} INPUT -p tcp -j DROP"));
+    Case::fault(rule("I"))
+        .options(format!("--port {port}"))
+        .attempt(web.get(node.at(port)), TimesOut, Expect::failed("rule-drop").naming(&[&"INPUT"]))
+        .printed_fix(rule("D"))
 }

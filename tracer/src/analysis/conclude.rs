@@ -106,10 +106,10 @@ impl Analysis {
             state.finding = about.zip(report.findings.first().cloned().map(Box::new));
         }
         if outcome.is_overdue && !replace(&mut state.was_shown_waiting, true) && !is_repeat {
-            self.updates.push(Update::Waiting(report.clone()));
+            self.updates.push_back(Update::Waiting(report.clone()));
         }
         if outcome.is_evident && !replace(&mut state.was_shown, true) && !is_repeat {
-            self.updates.push(Update::Early(report));
+            self.updates.push_back(Update::Early(report));
         }
     }
 
@@ -243,7 +243,7 @@ impl Analysis {
             self.tally.concluded += 1;
             self.tally.unjudged += u64::from(matches!(outcome.note, Some(EVENTS_LOST | NO_ROOM)));
         }
-        self.updates.push(update);
+        self.updates.push_back(update);
     }
 
     fn close(&mut self, id: FlowId, now: Timestamp, outcome: &Outcome, update: Update) {

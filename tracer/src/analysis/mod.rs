@@ -10,9 +10,10 @@ mod loss;
 mod overload;
 mod queries;
 mod report;
+mod stub;
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,7 +21,7 @@ use foldhash::HashMap;
 
 use self::overload::{MOST_FLOWS, MOST_SIGHTINGS};
 use crate::diagnose::{FactStore, History, NodeRecord, Nodes};
-use crate::flow::judge::SETTLE;
+use crate::flow::judge::{Clock, SETTLE};
 use crate::flow::{Selector, Tracker};
 use crate::model::flow::{Flow, FlowId, Symptom};
 use crate::model::report::{Finding, Report};
@@ -124,11 +125,15 @@ pub struct Analysis {
     history: History,
     losses: loss::Losses,
     backlog: backlog::Backlog,
+    surge_checked_at: Timestamp,
     tally: Tally,
     queries: queries::Queries,
     /// DNS questions that failed lately, whose further retries are not new flows.
     given_up: HashMap<u64, (&'static str, Timestamp)>,
-    updates: Vec<Update>,
+    updates: VecDeque<Update>,
+    /// A tick whose shelved flows are still to be concluded. A whole outage can end at once, so
+    /// each becomes a report, which is far larger, only as it is taken.
+    shelf_clocks: Vec<(NodeId, Clock)>,
     parsed: (Arc<Observation>, Option<Arc<Packet>>),
 }
 
@@ -148,10 +153,12 @@ impl Analysis {
             history: History::default(),
             losses: loss::Losses::default(),
             backlog: backlog::Backlog::default(),
+            surge_checked_at: Timestamp::default(),
             tally: Tally::default(),
             queries: queries::Queries::default(),
             given_up: HashMap::default(),
-            updates: Vec::new(),
+            updates: VecDeque::new(),
+            shelf_clocks: Vec::new(),
             parsed: Default::default(),
         }
     }
@@ -202,12 +209,9 @@ impl Analysis {
         self.options.timelines = false;
     }
 
-    pub fn has_updates(&self) -> bool {
-        !self.updates.is_empty()
-    }
-
-    pub fn take_updates(&mut self) -> Vec<Update> {
-        std::mem::take(&mut self.updates)
+    /// Take them all after each entry.
+    pub fn next_update(&mut self) -> Option<Update> {
+        self.updates.pop_front().or_else(|| self.conclude_next_stub())
     }
 
     /// The next question that a flow is waiting on. Its answer belongs in the stream.
@@ -346,6 +350,10 @@ impl Analysis {
         ripe.iter().for_each(|&id| self.note_in_history(id));
         ripe.into_iter().for_each(|id| self.review(id, now));
         self.conclude_shelved(node, now, false);
+        if now - self.surge_checked_at >= SETTLE {
+            self.surge_checked_at = now;
+            self.meet_surge(now);
+        }
         if now - self.facts_pruned_at > FACT_LIFETIME / 4 {
             self.facts_pruned_at = now;
             let oldest = Timestamp(

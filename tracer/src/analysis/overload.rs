@@ -6,8 +6,8 @@
 
 use std::time::Duration;
 
-use super::backlog::{Conclusion, Fate, Stub};
 use super::loss::EVENTS_LOST;
+use super::stub::{Conclusion, Fate, Stub};
 use super::{Analysis, FlowState, Update};
 use crate::diagnose::Cause;
 use crate::flow::judge::{Clock, ENDED_AFTER, SETTLE, STILL_WAITING};
@@ -20,8 +20,29 @@ pub const MOST_SIGHTINGS: usize = 60_000;
 pub const NO_ROOM: &str = "too many flows were open to wait for its answer";
 /// How long a shelved flow that has timed out waits for its witness to be diagnosed.
 const WITNESS_PATIENCE: Duration = Duration::from_secs(4);
+/// If this many flows have begun to wait within about a second, the room will not last until
+/// they time out.
+const SURGE: usize = 3000;
 
 impl Analysis {
+    /// Shelves the waiting flows before they fill the room, which would set the peak of memory.
+    pub(super) fn meet_surge(&mut self, now: Timestamp) {
+        if self.states.len() < SURGE || self.backlog.is_crowded() {
+            return;
+        }
+        // A flow that waits is next due at its timeout.
+        let recent = now + self.options.timeout.saturating_sub(Duration::from_secs(1)).max(SETTLE);
+        let waiting =
+            self.states.iter().filter(|(_, state)| state.is_waiting && state.due > recent);
+        let mut ids: Vec<FlowId> = waiting.map(|(&id, _)| id).collect();
+        if ids.len() >= SURGE {
+            ids.sort_unstable();
+            for id in ids {
+                self.shelve(id, now);
+            }
+        }
+    }
+
     pub(super) fn make_room(&mut self, now: Timestamp) {
         let has_room = |all: &Self| {
             all.states.len() <= MOST_FLOWS / 8 * 7
@@ -93,9 +114,9 @@ impl Analysis {
             || self.options.selection.is_default()
             || witness.is_some_and(|it| it.selected);
         let is_wanted = stub.is_wanted;
-        self.backlog.add(id, node, clock.deadline(stub.waits_since), stub)?;
+        self.backlog.add(node, clock.deadline(stub.waits_since), stub)?;
         self.note_in_history(id);
-        self.updates.push(Update::Shelved { flow: id, is_wanted });
+        self.updates.push_back(Update::Shelved { flow: id, is_wanted });
         self.forget(id);
         Some(())
     }
@@ -110,26 +131,39 @@ impl Analysis {
     }
 
     pub(super) fn conclude_shelved(&mut self, node: NodeId, now: Timestamp, is_ending: bool) {
-        let clock = Clock { now, timeout: self.options.timeout, is_ending };
-        while let Some((id, stub)) = self.backlog.next_due(node, (!is_ending).then_some(now)) {
+        self.shelf_clocks.retain(|&(other, _)| other != node);
+        self.shelf_clocks.push((node, Clock { now, timeout: self.options.timeout, is_ending }));
+    }
+
+    pub(super) fn conclude_next_stub(&mut self) -> Option<Update> {
+        while let Some(&(node, clock)) = self.shelf_clocks.last() {
+            let Clock { now, is_ending, .. } = clock;
+            let Some((slot, stub)) = self.backlog.next_due(node, (!is_ending).then_some(now))
+            else {
+                self.shelf_clocks.pop();
+                continue;
+            };
             let deadline = clock.deadline(stub.waits_since);
             let awaits_witness = matches!(stub.fate, Fate::Silent)
                 && stub.group.awaits_witness()
                 && now < deadline + WITNESS_PATIENCE;
             match stub.fate {
                 Fate::StillWaiting if !is_ending => {
-                    self.backlog.put_off(id, node, now + clock.timeout)
+                    self.backlog.put_off(slot, node, now + clock.timeout)
                 }
-                _ if awaits_witness && !is_ending => self.backlog.put_off(id, node, now + SETTLE),
+                _ if awaits_witness && !is_ending => self.backlog.put_off(slot, node, now + SETTLE),
                 _ => {
-                    let Some(stub) = self.backlog.remove(id) else { continue };
-                    self.conclude_stub(id, &stub, deadline <= now);
+                    let stub = self.backlog.remove(slot);
+                    if let Some(update) = self.conclude_stub(&stub, deadline <= now) {
+                        return Some(update);
+                    }
                 }
             }
         }
+        None
     }
 
-    fn conclude_stub(&mut self, id: FlowId, stub: &Stub, has_timed_out: bool) {
+    fn conclude_stub(&mut self, stub: &Stub, has_timed_out: bool) -> Option<Update> {
         let group = &stub.group;
         let conclusion = group.conclusion.get();
         let witness = conclusion.and_then(|it| it.report.as_ref());
@@ -140,7 +174,7 @@ impl Analysis {
                 (Verdict::Degraded, None, alike())
             }
             Fate::Answered(_) => (Verdict::Ok, None, None),
-            Fate::Resumed => return,
+            Fate::Resumed => return None,
             Fate::Failed(cause) => (Verdict::Failed, None, Some(finding(stub, cause, None))),
             _ if was_seen_to_fail => (Verdict::Failed, None, alike()),
             Fate::Heard => (Verdict::Unknown, Some(NO_ROOM), None),
@@ -157,11 +191,11 @@ impl Analysis {
             || stub.is_candidate && conclusion.is_some_and(|it| it.is_selected)
             || self.options.selection.is_default() && verdict.is_troubled();
         if !is_reported {
-            return self.updates.push(Update::Unselected(id));
+            return Some(Update::Unselected(stub.id));
         }
         let same_client = witness.filter(|it| it.client.ip() == stub.client.ip());
-        self.updates.push(Update::Final(Box::new(Report {
-            id,
+        Some(Update::Final(Box::new(Report {
+            id: stub.id,
             time: stub.began,
             protocol: group.protocol,
             client: stub.client,
@@ -178,7 +212,7 @@ impl Analysis {
             findings: finding.into_iter().collect(),
             timeline: Vec::new(),
             culprit: None,
-        })));
+        })))
     }
 }
 

@@ -145,10 +145,10 @@ impl Session {
         if let Some(recording) = &mut self.recording {
             recording.push(entry, placement)?;
         }
-        if !self.analysis.has_updates() {
-            return Ok(());
+        while let Some(update) = self.analysis.next_update() {
+            self.take(&update)?;
         }
-        self.analysis.take_updates().into_iter().try_for_each(|update| self.take(&update))
+        Ok(())
     }
 
     fn take(&mut self, update: &Update) -> Result<()> {

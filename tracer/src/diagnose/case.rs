@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use super::facts::Facts;
 use super::history::History;
 use crate::flow::Selector;
+use crate::model::entrance::Entrance;
 use crate::model::flow::{Flow, Symptom};
 use crate::model::link::{Link, Namespace, Route, RouteQuery};
 use crate::model::observation::Drop;
@@ -181,10 +182,11 @@ impl<'a> Case<'a> {
 
     /// The command with the prefix that runs it in that namespace.
     pub fn command(&self, place: Place, command: impl std::fmt::Display) -> String {
-        format!(
-            "{}{command}",
-            self.namespace(place).map_or("", |namespace| &namespace.enter_command)
-        )
+        format!("{}{command}", self.entrance(place))
+    }
+
+    pub fn entrance(&self, place: Place) -> &'a Entrance {
+        self.namespace(place).map_or(&Entrance::Unknown, |namespace| &namespace.entrance)
     }
 
     pub fn set_sysctl(&self, place: Place, path: &str, value: impl std::fmt::Display) -> String {

@@ -3,6 +3,7 @@
 use super::case::{Case, sentence};
 use crate::model::report::{Certainty, Finding};
 use crate::model::rule::Rule;
+use crate::model::trip::Sighting;
 
 pub struct Cause {
     /// Scripts depend on it, so it never changes.
@@ -86,9 +87,11 @@ impl Draft {
     }
 
     /// Adds all that is known of the rule to the evidence.
-    pub fn blaming(mut self, rule: &Rule) -> Self {
-        self.0.rule = Some(rule.clone());
-        self.and(super::rules::evidence(rule))
+    pub fn blaming(mut self, case: &Case, at: &Sighting, rule: &Rule) -> Self {
+        let shown = super::shown(rule, case.entrance(at.place()));
+        let evidence = super::rules::evidence(&shown);
+        self.0.rule = Some(shown);
+        self.and(evidence)
     }
 
     /// Adds a sentence to the summary.

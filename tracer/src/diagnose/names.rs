@@ -3,6 +3,7 @@
 use super::facts::Facts;
 use super::rules;
 use crate::model::cluster::Holder;
+use crate::model::entrance::Entrance;
 use crate::model::flow::Flow;
 use crate::model::link::Namespace;
 use crate::model::rule::{Rule, ServicePort};
@@ -16,7 +17,7 @@ pub struct Names<'a> {
     pub service: Option<&'a ServicePort>,
     /// `namespace/name:port`, from the API or else from the rules.
     pub service_name: Option<&'a str>,
-    pub dnat_rule: Option<&'a Rule>,
+    pub dnat_rule: Option<(&'a Rule, &'a Entrance)>,
 }
 
 impl<'a> Names<'a> {
@@ -93,7 +94,8 @@ impl<'a> Names<'a> {
                 facts.recent(at.node, Query::Rule(query), |_| !is_troubled)
             && let [only] = &search.candidates[..]
         {
-            names.dnat_rule = Some(only);
+            let namespace = facts.store.namespace(at.place());
+            names.dnat_rule = namespace.map(|namespace| (only, &namespace.entrance));
         }
         names
     }

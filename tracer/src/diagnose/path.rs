@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::case::Case;
 use crate::model::flow::Symptom;
-use crate::model::link::{Link, Namespace};
+use crate::model::link::{Link, Namespace, Route};
 use crate::model::observation::Drop;
 use crate::model::trip::{Place, Sighting};
 
@@ -37,6 +37,10 @@ impl<'a> Case<'a> {
         places.iter().find(has_rules).or(places.first()).copied()
     }
 
+    pub fn default_route(&self, place: Place, family_of: IpAddr) -> Option<&'a Route> {
+        self.route(place, if family_of.is_ipv4() { NOWHERE.0.into() } else { NOWHERE.1.into() }, 0)
+    }
+
     /// The other end of the hop's device is a pod of this node. A node that is itself a container
     /// has a veth for its uplink too, so the routes must tell.
     pub fn is_toward_pod(&self, hop: &Sighting) -> bool {
@@ -51,10 +55,9 @@ impl<'a> Case<'a> {
         if route.is_some_and(|route| route.gateway.is_some() && route.device == Some(own)) {
             return false;
         }
-        let nowhere = if far_end.is_ipv4() { NOWHERE.0.into() } else { NOWHERE.1.into() };
         link.leads_to_pod()
             || self
-                .route(hop.place(), nowhere, 0)
+                .default_route(hop.place(), far_end)
                 .and_then(|it| it.device)
                 .is_some_and(|uplink| uplink != own)
     }

@@ -9,6 +9,7 @@ use super::facts::FactStore;
 use crate::model::flow::Flow;
 use crate::model::observation::{ConntrackState, Drop, LOOPBACK, Tracking};
 use crate::model::packet::{Body, Tcp, TunnelKind};
+use crate::model::report::ShownRule;
 use crate::model::rule::{Action, Hook, PacketState, Rule, RuleQuery, RuleSearch, RuleSite};
 use crate::model::trip::{Sighting, Trip};
 use crate::model::{Event, Protocol, Tuple};
@@ -205,7 +206,7 @@ pub fn name(rule: &Rule) -> String {
 }
 
 /// All that there is to know of a rule, a line each.
-pub fn evidence(rule: &Rule) -> Vec<String> {
+pub fn evidence(ShownRule { rule, list_command, .. }: &ShownRule) -> Vec<String> {
     let mut lines = vec![format!("{}: {}", name(rule), rule.text)];
     let comment = rule.comment.iter().filter(|comment| !rule.text.contains(*comment));
     lines.extend(comment.map(|comment| format!("its comment is \"{comment}\"")));
@@ -225,7 +226,7 @@ pub fn evidence(rule: &Rule) -> Vec<String> {
     if rule.path.len() > 1 {
         lines.push(format!("the packet came there by {}", rule.path.join(" → ")));
     }
-    lines.push(format!("list it with `{}`", rule.list_command));
+    lines.push(format!("list it with `{list_command}`"));
     lines
 }
 

@@ -89,7 +89,7 @@ impl Timeline<'_> {
                 device_kind: CompactString::default(),
                 src: now.src,
                 dst: now.dst,
-                rule: rule.cloned().map(Box::new),
+                rule: rule.map(|(rule, entrance)| Box::new(super::shown(rule, entrance))),
                 ..self.step(number, trip, at, event, detail)
             }
         }));
@@ -159,7 +159,7 @@ impl Timeline<'_> {
             let chain = self
                 .names
                 .dnat_rule
-                .map(|rule| &*rule.chain)
+                .map(|(rule, _)| &*rule.chain)
                 .or(endpoint.and_then(|it| it.chain.as_deref()));
             let is_ipvs = self.names.service.is_some_and(|port| port.backend.is_none())
                 || trip.find(|event| matches!(event, Event::IpvsForward(_))).is_some();

@@ -63,17 +63,34 @@ fn forwarding(node: &Survey, ipv6: bool) -> Option<Note> {
     let is_ipv6_only = ipv6 && !node.links().any(|link| has_family(link, false));
     let is_used = node.has_pods() && (node.links().any(uses) || is_ipv6_only);
     let key = path.replace('/', ".");
-    (is_used && node.setting(path)? == "0").then(|| {
-        let summary = format!("{key} is 0, so this node routes nothing for its pods.");
-        let set = node.command(&format!("sysctl -w {key}=1"));
-        node.note("forwarding-off", summary, format!("Set it to 1, {KEEP}")).run([set])
-    })
+    (is_used && node.setting(path)? == "0" && (ipv6 || !forwards_by_device(node))).then_some(())?;
+    let summary = format!("{key} is 0, so this node routes nothing for its pods.");
+    let set = node.command(&format!("sysctl -w {key}=1"));
+    let Some(accept_ra) = node.endangered_route.as_ref().filter(|_| ipv6) else {
+        return Some(
+            node.note("forwarding-off", summary, format!("Set it to 1, {KEEP}")).run([set]),
+        );
+    };
+    let advice = "Set accept_ra to 2 first, or the default route, which a router advertised, is \
+                  purged. Keep both in /etc/sysctl.d";
+    let keep_route = node.command(&format!("sysctl -w {}", shell_word(&format!("{accept_ra}=2"))));
+    Some(node.note("forwarding-off", summary, advice.into()).run([keep_route, set]))
+}
+
+/// OpenShift leaves ip_forward at 0, and turns forwarding on for the devices that need it.
+fn forwards_by_device(node: &Survey) -> bool {
+    let is_on = |link: &Link| node.setting(&forwarding_setting(link)) == Some("1");
+    node.routers().filter(|link| has_family(link, false)).any(is_on)
 }
 
 fn device_forwarding(node: &Survey) -> Option<Note> {
+    let is_everywhere = node.setting("net/ipv4/ip_forward")? == "1";
+    (node.has_pods() && (is_everywhere || forwards_by_device(node))).then_some(())?;
     let is_off = |link: &&Link| node.setting(&forwarding_setting(link)) == Some("0");
-    let devices: Vec<&Link> = node.routers().filter(is_off).collect();
-    (node.has_pods() && node.setting("net/ipv4/ip_forward")? == "1").then_some(())?;
+    let serves_pods =
+        |link: &Link| node.pod_links().any(|pod| pod.master.unwrap_or(pod.index) == link.index);
+    let is_needed = |link: &&Link| is_everywhere || serves_pods(link) && link.kind != "openvswitch";
+    let devices: Vec<&Link> = node.routers().filter(is_off).filter(is_needed).collect();
     devices.first()?;
     let set = |link: &&Link| {
         format!("sysctl -w {}", shell_word(&format!("{}=1", forwarding_setting(link))))

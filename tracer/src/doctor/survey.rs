@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Note;
 use crate::model::fact::NeighbourCount;
-use crate::model::link::{Link, Namespace, Offload, RouteQuery};
+use crate::model::link::{Link, Namespace, Offload, Route, RouteQuery};
 use crate::model::rule::Backend;
 use crate::model::{Answer, Query};
 use crate::node::{Namespaces, Node, bypass};
@@ -35,6 +35,8 @@ pub struct Survey {
     /// The device that each tunnel's packets leave by, and whether they are IPv6.
     pub underlays: HashMap<u32, (u32, bool)>,
     pub uplink: Option<u32>,
+    /// The accept_ra setting under which turning IPv6 forwarding on would purge the default route.
+    pub endangered_route: Option<String>,
     pub backends: [Vec<Backend>; 2],
     pub neighbours: [NeighbourCount; 2],
     pub ipsec_associations: u32,
@@ -80,6 +82,7 @@ impl Survey {
             }
         }
         self.uplink = FAR_AWAY.into_iter().find_map(|far| way_to(node, netns, far));
+        self.endangered_route = self.endangered_route(node, netns);
         for link in self.namespace.links.iter().filter(|link| link.up) {
             let device = link.index;
             if (link.tunnel.is_some() || link.kind.is_empty())
@@ -98,6 +101,14 @@ impl Survey {
             let is_ipv6 = peer.or(tunnel.local).is_some_and(|end| end.is_ipv6());
             self.underlays.extend(underlay.map(|underlay| (device, (underlay, is_ipv6))));
         }
+    }
+
+    fn endangered_route(&self, node: &mut Node, netns: u32) -> Option<String> {
+        let route =
+            route_to(node, netns, FAR_AWAY[1]).filter(|it| it.is_advertised == Some(true))?;
+        let path = format!("net/ipv6/conf/{}/accept_ra", self.namespace.link(route.device?)?.name);
+        let value = node.answer(&Query::Sysctl { netns, path: path.clone() });
+        (value == Answer::Sysctl(Some("1".into()))).then_some(path)
     }
 
     /// Gives what could not be read.
@@ -155,7 +166,7 @@ impl Survey {
 
     /// A command as it must be typed to run in this namespace.
     pub fn command(&self, command: &str) -> String {
-        format!("{}{command}", self.namespace.enter_command)
+        format!("{}{command}", self.namespace.entrance)
     }
 }
 
@@ -164,8 +175,12 @@ pub fn forwarding_setting(link: &Link) -> String {
 }
 
 fn way_to(node: &mut Node, netns: u32, dst: IpAddr) -> Option<u32> {
+    route_to(node, netns, dst)?.device
+}
+
+fn route_to(node: &mut Node, netns: u32, dst: IpAddr) -> Option<Route> {
     match node.answer(&Query::Route(RouteQuery { netns, dst, src: None, input: None, mark: 0 })) {
-        Answer::Route(route) => route.device,
+        Answer::Route(route) => Some(route),
         _ => None,
     }
 }

@@ -1,6 +1,6 @@
 //! Recognises traffic that is meant to be discarded, turned away or left unanswered.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -8,13 +8,15 @@ use foldhash::HashMap;
 
 use crate::model::flow::Flow;
 use crate::model::packet::Body;
-use crate::model::trip::{Place, Role, Sighting};
+use crate::model::trip::{Role, Sighting};
 use crate::model::{Protocol, Timestamp};
 
 const DHCP_SERVER_PORT: u16 = 67;
 pub const DHCP_CLIENT_PORTS: [u16; 2] = [68, 546];
-/// A DHCP server pings the address that it means to offer within this long of being asked.
-const ADDRESS_CHECK_DELAY: Duration = Duration::from_millis(250);
+/// A DHCP server pings the address that it means to offer, within this long of its other packets.
+const ADDRESS_CHECK_DELAY: Duration = Duration::from_secs(10);
+/// That ping has 20 bytes of data, where one of ping(8) has 56.
+const LONGEST_ADDRESS_CHECK: u32 = 48;
 /// Hosts send with 64 or more, and traceroute goes up to 30.
 const HIGHEST_PROBE_TTL: u8 = 32;
 /// Those of traceroute and tracepath.
@@ -38,7 +40,8 @@ pub enum Purpose {
 /// What other packets say about a flow's purpose.
 #[derive(Default)]
 pub struct Clues {
-    dhcp_requests: HashMap<Place, Timestamp>,
+    /// When each last sent a DHCP packet. The kernel programs do not record the broadcast requests.
+    dhcp_servers: HashMap<IpAddr, Timestamp>,
     low_ttls: HashMap<(IpAddr, IpAddr), LowTtls>,
 }
 
@@ -50,11 +53,11 @@ struct LowTtls {
 
 impl Clues {
     pub fn note_dhcp(&mut self, at: &Sighting) {
-        if at.packet.protocol == Protocol::Udp && at.tuple().dst.port() == DHCP_SERVER_PORT {
-            if self.dhcp_requests.len() >= MOST_REMEMBERED {
-                self.dhcp_requests.clear();
+        if at.packet.protocol == Protocol::Udp && at.tuple().src.port() == DHCP_SERVER_PORT {
+            if self.dhcp_servers.len() >= MOST_REMEMBERED {
+                self.dhcp_servers.clear();
             }
-            self.dhcp_requests.insert(at.place(), at.time);
+            self.dhcp_servers.insert(at.tuple().src.ip(), at.time);
         }
     }
 
@@ -73,24 +76,22 @@ impl Clues {
         self.low_ttls.insert(hosts(at), LowTtls { latest, at: at.time, vary });
     }
 
-    /// What a flow's first sighting shows.
-    pub fn at_opening(&self, at: &Sighting) -> Option<Purpose> {
-        let is_to_or_from_client = [at.tuple().src, at.tuple().dst]
-            .iter()
-            .any(|end| DHCP_CLIENT_PORTS.contains(&end.port()));
-        let follows_request = |asked: &Timestamp| at.time - *asked <= ADDRESS_CHECK_DELAY;
-        match at.packet.body {
-            Body::Udp(None) if is_to_or_from_client => Some(Purpose::Dhcp),
-            Body::Echo { reply: false, .. } if !at.is_receive() => {
-                self.dhcp_requests.get(&at.place()).filter(|it| follows_request(it))?;
-                Some(Purpose::AddressCheck)
-            }
-            _ => None,
-        }
+    /// What other packets, earlier or later, show of a flow.
+    pub fn purpose(&self, flow: &Flow) -> Option<Purpose> {
+        let address_check = self.is_address_check(flow).then_some(Purpose::AddressCheck);
+        address_check.or_else(|| self.is_route_trace(flow).then_some(Purpose::RouteTrace))
+    }
+
+    fn is_address_check(&self, flow: &Flow) -> bool {
+        let first = flow.trips[0].first();
+        let is_near = |served: &Timestamp| first.time - *served <= ADDRESS_CHECK_DELAY;
+        matches!(first.packet.body, Body::Echo { reply: false, .. })
+            && first.packet.length <= LONGEST_ADDRESS_CHECK
+            && self.dhcp_servers.get(&first.tuple().src.ip()).is_some_and(is_near)
     }
 
     /// One low TTL alone may be a misconfigured host's, so the port or other probes must agree.
-    pub fn is_route_trace(&self, flow: &Flow) -> bool {
+    fn is_route_trace(&self, flow: &Flow) -> bool {
         let first = flow.trips[0].first();
         let has_probe_port = flow.protocol == Protocol::Udp
             && PROBE_PORTS.iter().any(|ports| ports.contains(&first.tuple().dst.port()));
@@ -98,6 +99,13 @@ impl Clues {
             && flow.trips[0].is(Role::Request)
             && (has_probe_port || self.low_ttls.get(&hosts(first)).is_some_and(|it| it.vary))
     }
+}
+
+/// What a flow's first sighting shows by itself.
+pub fn at_opening(at: &Sighting) -> Option<Purpose> {
+    let is_client = |end: SocketAddr| DHCP_CLIENT_PORTS.contains(&end.port());
+    let is_dhcp = is_client(at.tuple().src) || is_client(at.tuple().dst);
+    (is_dhcp && matches!(at.packet.body, Body::Udp(None))).then_some(Purpose::Dhcp)
 }
 
 fn hosts(at: &Sighting) -> (IpAddr, IpAddr) {

@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
+use super::entrance::Entrance;
 use super::observation::Mac;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -15,8 +16,11 @@ pub struct Namespace {
     pub is_pod: bool,
     /// It is the machine's first namespace, where a command runs with no prefix.
     pub is_host: bool,
-    /// A quoted shell prefix that runs a command there, such as `ip netns exec blue `.
-    pub enter_command: String,
+    #[serde(rename = "enter_command")]
+    pub entrance: Entrance,
+    /// The id of the Docker container that it belongs to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
     pub links: Vec<Link>,
 }
 
@@ -48,6 +52,7 @@ impl Namespace {
 #[serde(default)]
 pub struct Link {
     pub index: u32,
+    #[serde(deserialize_with = "device_name")]
     pub name: String,
     /// As `ip link` spells it, such as `veth` or `bridge`; `loopback`; empty for a real card.
     pub kind: String,
@@ -68,6 +73,11 @@ pub struct Link {
     pub calls_ip6tables: bool,
     pub tunnel: Option<TunnelConfig>,
     pub has_xdp: bool,
+}
+
+/// The kernel allows no slash in a name. In a recording, one could lead a sysctl's path elsewhere.
+fn device_name<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    Ok(String::deserialize(from)?.replace('/', "?"))
 }
 
 impl Link {
@@ -129,6 +139,9 @@ pub struct Route {
     pub table: u32,
     /// The prefix of the route that matched; its length is 0 for a default route.
     pub prefix: Option<IpNet>,
+    /// It was learnt from a router advertisement. Absent where that was not read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub is_advertised: Option<bool>,
 }
 
 /// A policy routing rule.

@@ -5,6 +5,7 @@
 
 pub mod blind_spot;
 pub mod cluster;
+pub mod entrance;
 pub mod fact;
 pub mod flow;
 pub mod link;

@@ -113,7 +113,17 @@ pub struct Finding {
     pub commands: Vec<String>,
     /// The netfilter rule at fault.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub rule: Option<Rule>,
+    pub rule: Option<ShownRule>,
+}
+
+/// A rule, and the commands that were built for it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ShownRule {
+    #[serde(flatten)]
+    pub rule: Rule,
+    pub list_command: String,
+    /// Empty unless the rule can go without opening more than it names.
+    pub remove_command: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -148,7 +158,7 @@ pub struct Step {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub function: Option<CompactString>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub rule: Option<Box<Rule>>,
+    pub rule: Option<Box<ShownRule>>,
     /// This is where it went wrong.
     #[serde(skip_serializing_if = "super::is_default")]
     pub fault: bool,

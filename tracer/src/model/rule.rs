@@ -146,10 +146,12 @@ pub struct Rule {
     pub matches_invalid: bool,
     /// Set when kube-proxy wrote this to refuse traffic to a Service port without endpoints.
     pub no_endpoints: Option<NoEndpoints>,
-    /// Shell commands, with every name quoted.
-    pub list_command: String,
-    /// Deletes the rule or the element, or sets the policy to accept.
-    pub remove_command: String,
+    /// The base chain passes packets to ufw's chains, and they hold rules.
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub leads_to_ufw: bool,
+    /// The network policies that the chain consults, where a CNI's comments name them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub policies: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -189,6 +191,9 @@ pub struct ServicePort {
     pub backend: Option<Backend>,
     /// Where new flows are sent.
     pub endpoints: Vec<Endpoint>,
+    /// IPVS servers of weight 0, which keep their flows and get no new ones.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub draining: Vec<SocketAddr>,
     /// The IPVS scheduler, such as `rr`.
     pub scheduler: Option<String>,
 }

@@ -21,11 +21,13 @@ fn parse(table: &str) -> Vec<ServicePort> {
     let (mut services, mut current) = (Vec::new(), None);
     for line in table.lines() {
         match line.trim_start().strip_prefix("->") {
-            Some(server) => {
-                if let Some(ServicePort { endpoints, .. }) = &mut current {
-                    endpoints.extend(real_server(server));
+            Some(server) => match (&mut current, real_server(server)) {
+                (Some(ServicePort { draining, .. }), Some((address, 0))) => draining.push(address),
+                (Some(service), Some((address, _))) => {
+                    service.endpoints.push(Endpoint { address, chain: None });
                 }
-            }
+                _ => {}
+            },
             None => services.extend(std::mem::replace(&mut current, virtual_service(line))),
         }
     }
@@ -50,15 +52,15 @@ fn virtual_service(line: &str) -> Option<ServicePort> {
         address,
         backend: None,
         endpoints: Vec::new(),
+        draining: Vec::new(),
         scheduler,
     })
 }
 
-/// A server with weight 0 is being drained, and gets no new flows.
-fn real_server(line: &str) -> Option<Endpoint> {
+/// Its address and weight.
+fn real_server(line: &str) -> Option<(SocketAddr, u32)> {
     let mut words = line.split_whitespace();
-    let (address, weight) = (socket_address(words.next()?)?, words.nth(1)?.parse::<u32>().ok()?);
-    (weight > 0).then_some(Endpoint { address, chain: None })
+    Some((socket_address(words.next()?)?, words.nth(1)?.parse().ok()?))
 }
 
 /// `0A60000A:0035` or `[fd00:0000:…]:0035`.

@@ -29,6 +29,7 @@ pub use nested::Territory;
 pub use resolv::resolv_conf;
 pub use sys::avoid_name_service_plugins;
 
+use crate::model::entrance::Entrance;
 use crate::model::link::Namespace;
 use crate::model::rule::Backend;
 use crate::model::socket::Socket;
@@ -114,7 +115,8 @@ impl Node {
         Ok(Namespace {
             is_pod: pod.is_some(),
             is_host,
-            enter_command: if is_host { String::new() } else { place.enter_command() },
+            entrance: if is_host { Entrance::Here } else { place.entrance() },
+            container: place.pid.filter(|_| !is_host).and_then(pods::docker_container),
             name: match pod.or(place.name) {
                 _ if is_host => "host".into(),
                 Some(name) => name,

@@ -15,7 +15,8 @@ use nix::sched::{CloneFlags, setns};
 
 use super::processes::{self, HOST_ROOT};
 use super::sys;
-use crate::text::{printable, shell_word};
+use crate::model::entrance::Entrance;
+use crate::text::printable;
 
 const THIS_THREAD: &str = "/proc/thread-self/ns/net";
 const NAMED: &str = "/run/netns";
@@ -55,12 +56,12 @@ impl Place {
         paths.filter_map(|path| File::open(path).ok()).find(|file| inode(file).ok() == Some(netns))
     }
 
-    pub fn enter_command(&self) -> String {
+    pub fn entrance(&self) -> Entrance {
         match (&self.name, &self.mount, self.pid) {
-            (Some(name), ..) => format!("ip netns exec {} ", shell_word(name)),
-            (_, Some(path), _) => format!("nsenter --net={} ", shell_word(&path.to_string_lossy())),
-            (.., Some(pid)) => format!("nsenter -t {pid} -n "),
-            _ => String::new(),
+            (Some(name), ..) => Entrance::Name(name.clone()),
+            (_, Some(path), _) => Entrance::Mount(path.to_string_lossy().into_owned()),
+            (.., Some(pid)) => Entrance::Process(pid),
+            _ => Entrance::Here,
         }
     }
 }

@@ -13,6 +13,7 @@ use crate::model::link::{Route, RouteQuery, RoutingRule};
 /// `rtmsg` and `fib_rule_hdr` have the same size and much the same fields.
 const HEADER: usize = 12;
 const RTA_VIA: u16 = 18;
+const RTPROT_RA: u8 = 9;
 
 // From linux/fib_rules.h.
 const FRA_DST: u16 = 1;
@@ -51,6 +52,7 @@ pub fn look_up(query: &RouteQuery) -> io::Result<Route> {
         device: attributes.u32(libc::RTA_OIF),
         gateway: address(attributes, libc::RTA_GATEWAY).or_else(via),
         table: attributes.u32(libc::RTA_TABLE).unwrap_or(u8_at(&used, 4).into()),
+        is_advertised: matched.as_ref().map(|route| u8_at(route, 5) == RTPROT_RA),
         prefix: matched.and_then(|route| {
             let any: IpAddr = match query.dst {
                 IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),

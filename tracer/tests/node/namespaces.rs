@@ -30,7 +30,7 @@ fn a_name_a_path_and_a_pid_lead_to_the_same_namespace() {
     child.wait().unwrap();
 
     let namespace = first.namespace();
-    assert_eq!(namespace.enter_command, format!("ip netns exec {} ", first.name));
+    assert_eq!(namespace.entrance.to_string(), format!("ip netns exec {} ", first.name));
     assert_eq!((&namespace.name, namespace.is_host, namespace.is_pod), (&first.name, false, false));
 }
 

@@ -36,6 +36,7 @@ fn a_lookup_names_the_table_and_the_route_that_matched() {
         gateway: gateway.parse().ok(),
         table,
         prefix: prefix.parse().ok(),
+        is_advertised: Some(false),
         ..Route::default()
     };
     assert_eq!(route(&sandbox, "10.9.3.3", |_| ()), via("left", "10.1.0.9", 254, "10.9.0.0/16"));

@@ -16,10 +16,11 @@ const SERVICE: &str = "10.96.0.10:53";
 fn reports(entries: &[Entry]) -> Vec<Report> {
     let mut analysis = Analysis::new(Options::default());
     entries.iter().for_each(|entry| _ = analysis.push(entry));
-    let concluded = analysis.take_updates().into_iter().filter_map(|update| match update {
-        Update::Final(report) => Some(*report),
-        _ => None,
-    });
+    let concluded =
+        std::iter::from_fn(|| analysis.next_update()).filter_map(|update| match update {
+            Update::Final(report) => Some(*report),
+            _ => None,
+        });
     concluded.collect()
 }
 
@@ -124,7 +125,7 @@ fn lost_events_make_only_the_flows_that_they_touch_unknown() {
 }
 
 #[test]
-fn in_a_flood_a_failure_is_kept_and_what_is_let_go_early_is_unknown() {
+fn in_a_flood_every_flow_keeps_its_own_verdict() {
     const FLOOD: u16 = 15_000;
     let flood = (1..=FLOOD).map(|number| {
         let client = format!("10.244.2.{}:{number}", number % 200);
@@ -133,12 +134,23 @@ fn in_a_flood_a_failure_is_kept_and_what_is_let_go_early_is_unknown() {
     let reports =
         reports(&capture(9, Fate::WrongSource.packets(0, 0).into_iter().chain(flood).collect()));
     let count = |wanted| reports.iter().filter(|report| outcome(report) == wanted).count();
-    let (early, timed_out) = (count((Verdict::Unknown, None)), count(Fate::Unanswered.outcome()));
     assert_eq!(count(Fate::WrongSource.outcome()), 1);
-    assert!(early >= 3000 && timed_out >= 10_000, "{early} and {timed_out}");
-    assert_eq!(early + timed_out, usize::from(FLOOD));
-    let failure = reports.iter().position(|report| outcome(report) == Fate::WrongSource.outcome());
-    assert_eq!(failure, Some(early), "it should have waited for its timeout");
+    assert_eq!(count(Fate::Unanswered.outcome()), usize::from(FLOOD));
+}
+
+/// Each claims no more than what was seen.
+const LESSER: [&str; 7] = [
+    "reply-wrong-source",
+    "netfilter-drop",
+    "packet-dropped",
+    "bad-checksum",
+    "refused",
+    "no-reply",
+    "left-node-unanswered",
+];
+
+fn causes(entries: &[Entry]) -> Vec<&'static str> {
+    reports(entries).iter().filter_map(|report| Some(report.findings.first()?.cause)).collect()
 }
 
 proptest! {
@@ -173,8 +185,9 @@ proptest! {
     }
 
     #[test]
-    fn a_gap_that_is_reported_never_becomes_a_finding(gaps in prop::collection::vec(any::<bool>(), 7)) {
+    fn a_gap_never_becomes_a_finding_and_takes_the_proof_from_one(gaps in prop::collection::vec(any::<bool>(), 7)) {
         for entries in recorded() {
+            let whole = causes(&entries);
             let lose = |(entry, &is_lost): (Entry, _)| match entry.record {
                 Record::Observation(_) if is_lost => Entry { record: Record::from(Loss::default()), ..entry },
                 Record::Tick => Entry { record: Record::from(Loss::default()), ..entry },
@@ -182,19 +195,20 @@ proptest! {
             };
             let damaged: Vec<_> = entries.into_iter().zip(gaps.iter().cycle()).map(lose).collect();
             for report in reports(&damaged) {
-                prop_assert_eq!(outcome(&report), (Verdict::Unknown, None));
+                let Some(finding) = report.findings.first() else {
+                    prop_assert_eq!(report.verdict, Verdict::Unknown);
+                    continue;
+                };
+                prop_assert!(whole.contains(&finding.cause) || LESSER.contains(&finding.cause), "{finding:?}");
+                prop_assert_eq!(finding.certainty.name(), "likely");
             }
         }
     }
 
     #[test]
     fn missing_facts_make_a_finding_lesser_and_never_another(gaps in prop::collection::vec(any::<bool>(), 11)) {
-        const LESSER: [&str; 6] = [
-            "reply-wrong-source", "netfilter-drop", "packet-dropped", "refused", "no-reply",
-            "left-node-unanswered",
-        ];
         for entries in recorded() {
-            let whole: Vec<_> = reports(&entries).iter().flat_map(|it| it.findings.first().map(|it| it.cause)).collect();
+            let whole = causes(&entries);
             let is_kept = |(entry, is_lost): &(Entry, &bool)| !(**is_lost && matches!(entry.record, Record::Fact(_)));
             let damaged = entries.into_iter().zip(gaps.iter().cycle()).filter(is_kept).map(|(entry, _)| entry);
             for finding in reports(&damaged.collect::<Vec<_>>()).iter().flat_map(|it| &it.findings) {

@@ -28,6 +28,10 @@ impl Output {
         }
     }
 
+    pub fn summary(&self) -> Value {
+        serde_json::from_str(self.stdout.lines().next_back().expect(&self.stderr)).unwrap()
+    }
+
     pub fn flows(&self) -> Vec<Value> {
         let objects = self.stdout.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         objects.filter(|object| object["type"] == "flow").collect()
@@ -56,7 +60,7 @@ pub fn shell(folder: &Path, script: &str) -> Output {
 }
 
 /// A lookup that works, and a connection that nobody answers.
-fn capture() -> Vec<u8> {
+pub fn capture() -> Vec<u8> {
     let (client, server) = ("10.0.0.1:4000", "10.0.0.2:53");
     let syn = tcp("10.0.0.1:4001", "10.0.0.3:80", 7, None, b"secret");
     pcap(&[

@@ -4,15 +4,21 @@ mod bad_input;
 mod browser;
 mod build;
 mod command;
+mod files;
 mod fixtures;
 mod hostile;
 mod html;
 mod interleaving;
 mod live_merge;
 mod merge;
+mod outage;
 mod plain;
 mod recorder;
 mod round_trip;
+mod secrets;
+mod tampered;
+mod typing;
+mod waiting;
 
 use proptest::test_runner::{Config, RngSeed};
 

@@ -53,7 +53,7 @@ fn zones_as_firewalld_has_them() {
 }
 
 #[test]
-fn removing_an_element_of_an_inline_map_keeps_the_others() {
+fn an_element_of_an_inline_map_is_named() {
     let mut lab = Lab::new();
     nft(ZONES);
     let query = RuleQuery {
@@ -63,11 +63,7 @@ fn removing_an_element_of_an_inline_map_keeps_the_others() {
     let rule = lab.only(&query);
     assert!(rule.matches_invalid);
     assert_eq!(rule.element.as_ref().unwrap().text, "invalid : drop");
-    lab.remove(&query, &rule, "invalid : drop");
-    assert!(
-        run(&rule.list_command, "")
-            .contains("ct state vmap { established : accept, related : accept }")
-    );
+    kept(&rule, "invalid : drop");
 }
 
 #[test]
@@ -123,7 +119,7 @@ fn chains_as_ufw_has_them() {
             [""; 0]
         );
         assert_eq!(lab.texts(&in_state(None)).len(), 2);
-        lab.remove(&query, &policy, "policy DROP");
+        kept(&policy, "policy DROP");
     }
 }
 
@@ -153,7 +149,7 @@ fn marks_as_calico_uses_them() {
             (rule.position, rule.comment.as_deref()),
             (Some(4), Some("cali:x1; no policy passed it"))
         );
-        lab.remove(&query, &rule, "no policy passed it");
+        kept(&rule, "no policy passed it");
     }
 }
 
@@ -205,7 +201,7 @@ fn with_both_kinds_of_iptables_the_one_that_counted_is_named() {
     let found = lab.find(&send("192.0.2.9:53"));
     assert_eq!((found.backends, found.confirmed), (IPTABLES.to_vec(), false));
     let [rule] = &found.candidates[..] else { panic!("{:#?}", found.candidates) };
-    assert!(!run(&rule.list_command, "").contains("policy DROP 0 packets"));
+    assert!(!run(&listed(rule, "Chain OUTPUT").list_command, "").contains("policy DROP 0 packets"));
     let counted = run(&format!("{}-save -c", rule.backend.name()), "");
     assert!(counted.contains("[1:29]"), "{counted}");
     assert_eq!(lab.only(&send("192.0.2.9:54")).backend, Backend::IptablesLegacy);

@@ -87,7 +87,8 @@ fn the_policy_is_told_from_a_drop_after_the_chain() {
     assert_eq!(outcome(lab.find(&seen(Some(2), false))), (vec![None], "confirmed"));
     assert_eq!(outcome(lab.find(&seen(Some(3), false))), (vec![], "open"));
     let policy = lab.only(&seen(None, false));
-    lab.remove(&seen(None, false), &policy, "policy drop");
+    kept(&policy, "policy drop");
+    nft("chain ip t c { policy accept; }");
     assert_eq!(outcome(lab.find(&seen(None, false))), (vec![], "open"));
 }
 

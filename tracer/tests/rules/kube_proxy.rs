@@ -119,7 +119,7 @@ fn a_port_without_endpoints_is_named() {
                 rule.no_endpoints,
                 Some(NoEndpoints { service: service.into(), local_only })
             );
-            lab.remove(&query, &rule, service);
+            kept(&rule, service);
         }
     });
 }
@@ -198,7 +198,7 @@ fn plain_dnat_rules_are_services_without_names() {
         );
         let rule = lab.only(&query);
         assert!(rule.text.ends_with(" [fd00:244::2]:5353"), "{rule:#?}");
-        lab.remove(&query, &rule, "fd00:244::2");
+        listed(&rule, "fd00:244::2");
     };
     for backend in IPTABLES {
         let mut lab = Lab::new();

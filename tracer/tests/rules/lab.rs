@@ -6,8 +6,10 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use nix::sched::{CloneFlags, unshare};
+use svctrace::model::entrance::Entrance;
 use svctrace::model::link::Namespace;
 use svctrace::model::observation::ConntrackState;
+use svctrace::model::report::ShownRule;
 use svctrace::model::rule::{
     Action, Backend, Hook, PacketState, Rule, RuleQuery, RuleSearch, ServiceRules,
 };
@@ -57,13 +59,12 @@ impl Lab {
     /// Runs the rule's two commands, and checks that it is listed and then gone.
     #[track_caller]
     pub fn remove(&mut self, query: &RuleQuery, rule: &Rule, listed_as: &str) {
-        let listing = run(&rule.list_command, "");
-        assert!(listing.contains(listed_as), "{}:\n{listing}", rule.list_command);
-        run(&rule.remove_command, "");
+        let command = listed(rule, listed_as).remove_command;
+        run(&command, "");
         let same = |other: &Rule| {
             (&other.chain, &other.text, &other.element) == (&rule.chain, &rule.text, &rule.element)
         };
-        assert!(!self.find(query).candidates.iter().any(same), "{}", rule.remove_command);
+        assert!(!self.find(query).candidates.iter().any(same), "{rule:?}: {command}");
     }
 
     pub fn service(&mut self, protocol: Protocol, address: &str) -> ServiceRules {
@@ -78,6 +79,21 @@ impl Lab {
         }
         assert_eq!(summary(&self.service(protocol, address)), expected);
     }
+}
+
+/// Runs the command that lists the rule.
+#[track_caller]
+pub fn listed(rule: &Rule, listed_as: &str) -> ShownRule {
+    let shown = svctrace::diagnose::shown(rule, &Entrance::Here);
+    let listing = run(&shown.list_command, "");
+    assert!(listing.contains(listed_as), "{}:\n{listing}", shown.list_command);
+    shown
+}
+
+/// The rule is listed, and no command removes it.
+#[track_caller]
+pub fn kept(rule: &Rule, listed_as: &str) {
+    assert_eq!(listed(rule, listed_as).remove_command, "");
 }
 
 /// The port that was asked about, or `-`, and then its siblings.

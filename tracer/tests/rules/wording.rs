@@ -1,4 +1,5 @@
-//! A rule reads as its own tool prints it, and its commands work.
+//! A rule reads as its own tool prints it, and its commands work. Only a rule that picks out an
+//! address or a port has one that removes it.
 
 use svctrace::model::Protocol;
 use svctrace::model::rule::{Action, Backend, Hook, PacketState, RuleQuery};
@@ -64,7 +65,14 @@ fn nftables_rules() {
         load(rule);
         let found = lab.only(&query);
         assert_eq!((found.backend, &*found.text), (Backend::Nftables, rule));
-        lab.remove(&query, &found, &format!("# handle {}", found.handle.unwrap()));
+        let handle = format!("# handle {}", found.handle.unwrap());
+        match ["ip saddr", "ip6 saddr", "ip daddr", "port 5", "dport {"]
+            .iter()
+            .any(|it| rule.contains(it))
+        {
+            true => lab.remove(&query, &found, &handle),
+            false => kept(&found, &handle),
+        }
     }
 }
 
@@ -127,7 +135,15 @@ fn iptables_rules() {
                 run(&format!("{} -S FORWARD 2", tool(backend, v6)), "").trim_end()
             );
             assert_eq!(found.handle.is_some(), backend == Backend::IptablesNft);
-            lab.remove(&query, &found, "\n2 ");
+            match ["-s ", "-d fd", "port 5", "--dports", "--dst-range"]
+                .iter()
+                .any(|it| rule.contains(it))
+                && !rule.contains("--ctorig")
+            {
+                true => lab.remove(&query, &found, "\n2 "),
+                false => kept(&found, "\n2 "),
+            }
+            run(&format!("{} -F", tool(backend, v6)), "");
         }
     }
 }
@@ -145,8 +161,8 @@ fn an_unknown_match_is_named_and_goes_either_way() {
         let found = lab.find(&query).candidates;
         let texts: Vec<_> = found.iter().map(|rule| &*rule.text).collect();
         assert_eq!(texts, ["-A FORWARD -m string [options] -j DROP", "policy drop"]);
-        lab.remove(&query, &found[0], "STRING");
-        lab.remove(&query, &found[1], "policy DROP");
+        kept(&found[0], "STRING");
+        kept(&found[1], "policy DROP");
     }
 }
 
@@ -169,7 +185,7 @@ fn notrack_and_masquerade_rules() {
         for (query, text) in [&notrack, &snat].into_iter().zip(expected) {
             let rule = lab.only(query);
             assert_eq!((rule.action, &*rule.text), (query.action, text));
-            lab.remove(query, &rule, &rule.chain);
+            listed(&rule, &rule.chain);
         }
     };
     for backend in IPTABLES {
@@ -211,10 +227,6 @@ fn a_name_that_nft_would_parse_is_never_pasted_into_its_command() {
         ),
     );
     let query = packet(false, "");
-    for text in ["drop", "policy drop"] {
-        let rule = lab.only(&query);
-        assert_eq!(rule.text, text);
-        lab.remove(&query, &rule, "it's");
-    }
+    kept(&lab.only(&query), "it's");
     assert!(run("nft list tables", "").contains("bystander"));
 }

@@ -182,10 +182,17 @@ fn stale(case: &Case) -> Option<Draft> {
     let flag = if case.flow.protocol == Protocol::Tcp { "-t" } else { "-u" };
     let [target, server] =
         [target, chosen].map(|address| shell_word(&address.to_string()).into_owned());
-    let remove = case.command(place, format!("ipvsadm -d {flag} {target} -r {server}"));
-    let draft =
-        draft.fix("remove the drained server, and let IPVS expire the entries that lead to it");
-    Some(draft.run([case.set_sysctl(place, EXPIRE_WITHOUT_SERVER, 1), remove]))
+    let is_draining = port.draining.contains(&chosen);
+    let remove =
+        is_draining.then(|| case.command(place, format!("ipvsadm -d {flag} {target} -r {server}")));
+    let expire = (case.number(place, EXPIRE_WITHOUT_SERVER) != Some(1))
+        .then(|| case.set_sysctl(place, EXPIRE_WITHOUT_SERVER, 1));
+    let advice = match (is_draining, &expire) {
+        (true, _) => "remove the drained server, and let IPVS expire the entries that lead to it",
+        (false, Some(_)) => "let IPVS expire the entries of removed servers",
+        (false, None) => "try again: the server is removed by now, and its entries expire",
+    };
+    Some(draft.fix(advice).run(expire).run(remove))
 }
 
 /// The Service itself has gone, and its backend with it.

@@ -1,10 +1,12 @@
 //! A netfilter rule or policy stops the packet.
 
 use super::prelude::*;
+use super::service;
 use crate::model::observation::Drop;
 use crate::model::rule::{Action, Rule};
 
-fn by_rule(case: &Case, fits: fn(&Rule) -> bool, verb: &str, advice: &str) -> Option<Draft> {
+fn by_rule(case: &Case, fits: fn(&Rule) -> bool, verb: &str) -> Option<Draft> {
+    require(service::stopped_by_guard(case).is_none())?;
     let search = rules::behind_drop(case, case.trip)?;
     let (rule, at) = (rules::sole(search).filter(|rule| fits(rule))?, case.last());
     let headline = match rule.position {
@@ -20,7 +22,7 @@ fn by_rule(case: &Case, fits: fn(&Rule) -> bool, verb: &str, advice: &str) -> Op
         rules::name(rule)
     );
     let draft = Draft::new(search.confirmed, headline, summary)
-        .blaming(rule)
+        .blaming(case, at, rule)
         .and(case.arrival(at).map(|hop| format!("the packet came in on {}", hop.seen.device.name)))
         .and(rules::caveats(case, at, search))
         .and(case.refusal());
@@ -32,11 +34,12 @@ fn by_rule(case: &Case, fits: fn(&Rule) -> bool, verb: &str, advice: &str) -> Op
              net.netfilter.nf_conntrack_log_invalid to 255 to have the kernel log why",
         ));
     }
-    Some(draft.fix(advice).run([rule.remove_command.clone()]))
+    Some(firewall::allow(case, at, rule, draft))
 }
 
-const CHANGE_THE_RULE: &str = "allow this traffic in whatever wrote the rule (a NetworkPolicy, firewalld, \
-                               ufw). If the rule is a mistake, this removes it until that puts it back";
+const ALLOW_THE_FLOW: &str = "If the traffic is meant to pass, allow it in whatever keeps the rule. \
+    The finding gives the command for ufw, firewalld or Docker, or names the network policy. With no \
+    such program, it inserts a rule that accepts this client and port alone.";
 
 pub const RULE_DROP: Cause = Cause {
     name: "rule-drop",
@@ -47,11 +50,10 @@ pub const RULE_DROP: Cause = Cause {
     evidence: "A kprobe saw which rule gave the verdict, and the ruleset confirms it. For \
                iptables-legacy, and without kprobes, the ruleset is evaluated for the packet and \
                checked against the counters. The ruleset is never changed.",
-    remedy: "Allow the traffic in whatever wrote the rule. The finding gives the commands that list \
-             and remove it.",
+    remedy: ALLOW_THE_FLOW,
     diagnose: |case| {
         let fits = |rule: &Rule| rule.action == Action::Drop && rule.position.is_some();
-        by_rule(case, fits, "dropped", CHANGE_THE_RULE).or_else(|| by_failed_target(case))
+        by_rule(case, fits, "dropped").or_else(|| by_failed_target(case))
     },
 };
 
@@ -81,7 +83,11 @@ fn redirect_without_address(case: &Case, at: &Sighting, drop: &Drop) -> Option<D
         link.name
     );
     let draft = Draft::likely(format!("no address to redirect to on {}", link.name), summary);
-    Some(draft.blaming(rule).fix("use DNAT to one of the node's addresses in place of REDIRECT"))
+    Some(
+        draft
+            .blaming(case, at, rule)
+            .fix("use DNAT to one of the node's addresses in place of REDIRECT"),
+    )
 }
 
 fn proxy_missing(case: &Case, at: &Sighting) -> Option<Draft> {
@@ -94,7 +100,7 @@ fn proxy_missing(case: &Case, at: &Sighting) -> Option<Draft> {
     );
     let draft =
         Draft::likely(format!("no proxy behind the TPROXY rule in {}", rule.chain), summary)
-            .blaming(rule);
+            .blaming(case, at, rule);
     Some(
         draft.fix(
             "start the proxy (a CNI's agent or a mesh's), or remove the rule that it left behind",
@@ -108,11 +114,8 @@ pub const RULE_REJECT: Cause = Cause {
     happens: "A REJECT rule matched, and answered with an ICMP error or a reset. To the client it \
               looks as if nothing listens.",
     evidence: "As for rule-drop. The refusal is part of the same finding.",
-    remedy: "Allow the traffic in whatever wrote the rule. The finding gives the commands that list \
-             and remove it.",
-    diagnose: |case| {
-        by_rule(case, |rule| rule.action == Action::Reject, "rejected", CHANGE_THE_RULE)
-    },
+    remedy: ALLOW_THE_FLOW,
+    diagnose: |case| by_rule(case, |rule| rule.action == Action::Reject, "rejected"),
 };
 
 pub const POLICY_DROP: Cause = Cause {
@@ -121,13 +124,9 @@ pub const POLICY_DROP: Cause = Cause {
     happens: "Docker and host firewalls set the policy of FORWARD or INPUT to DROP. It may be in \
               the other iptables back end, which the node's own `iptables` does not show.",
     evidence: "The packet was dropped in that base chain, and no rule on its way gave a verdict.",
-    remedy: "Add a rule that accepts pod traffic in the same back end and table, or set the policy \
-             to accept.",
-    diagnose: |case| {
-        let advice =
-            "add a rule to that chain that accepts this traffic, or accept whatever no rule stops";
-        by_rule(case, |rule| rule.position.is_none(), "dropped", advice)
-    },
+    remedy: "Keep the policy, and allow this traffic: in ufw if that set the policy, or else with a \
+             rule in the same back end and table. The finding gives the command.",
+    diagnose: |case| by_rule(case, |rule| rule.position.is_none(), "dropped"),
 };
 
 pub const QUEUE_DROP: Cause = Cause {
@@ -139,7 +138,7 @@ pub const QUEUE_DROP: Cause = Cause {
                back, where no later rule can have dropped it; that is likely, since conntrack may \
                have. The finding names the rule that queued it.",
     remedy: "Find the program in /proc/net/netfilter/nfnetlink_queue, and read its log and policy. \
-             If there is none, start it or remove the rule.",
+             If there is none, start it.",
     diagnose: queue_drop,
 };
 
@@ -176,7 +175,7 @@ fn queue_drop(case: &Case) -> Option<Draft> {
             "{advice}. /proc/net/netfilter/nfnetlink_queue has a line for each queue that is read: its \
              number, then its reader's netlink port, which is usually a PID"
         ));
-    Some(rule.into_iter().fold(draft, Draft::blaming))
+    Some(rule.into_iter().fold(draft, |draft, rule| draft.blaming(case, at, rule)))
 }
 
 pub const NETFILTER_DROP: Cause = Cause {
@@ -191,6 +190,7 @@ pub const NETFILTER_DROP: Cause = Cause {
 
 fn netfilter_drop(case: &Case) -> Option<Draft> {
     const MOST: usize = 5;
+    require(service::stopped_by_guard(case).is_none())?;
     let (at, drop) = case.drop().filter(|(_, drop)| drop.is_netfilter())?;
     let hook = rules::hook_of(at, drop).map(|hook| format!(" on the {hook:?} hook").to_lowercase());
     let search = rules::behind_drop(case, case.trip);
@@ -220,7 +220,7 @@ fn netfilter_drop(case: &Case) -> Option<Draft> {
         draft.fix(match suspects.first() {
             Some(rule) => format!(
                 "watch which counter moves while you repeat the failure, with `{}`",
-                rule.list_command
+                firewall::list_command(rule, case.entrance(at.place()))
             ),
             None => "check `conntrack -S` for drop and insert_failed, then `nft list ruleset` and \
                  `iptables-legacy-save`"

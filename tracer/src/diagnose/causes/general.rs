@@ -42,7 +42,7 @@ fn packet_dropped(case: &Case) -> Option<Draft> {
         .and(case.refusal());
     let Some(bridge) = bridge_left(case, at) else { return Some(draft.fix(check)) };
     let (port, bridge) = (&at.seen.device.name, &bridge.name);
-    let join = format!("ip link set {} master {}", shell_word(port), shell_word(bridge));
+    let join = format!("ip link set dev {} master {}", shell_word(port), shell_word(bridge));
     let draft = draft.because(format!("the frame was for {bridge}, and {port} is not its port"));
     Some(
         draft

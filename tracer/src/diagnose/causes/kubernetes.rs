@@ -23,6 +23,12 @@ fn kubectl(spec: &ServiceSpec, words: &str) -> String {
     format!("kubectl -n {} {words}", shell_word(&spec.namespace))
 }
 
+/// A name that kubectl would take for an option is no Service's.
+fn patch_command(spec: &ServiceSpec, options: &str, patch: &str) -> Option<String> {
+    let words = format!("patch service {} {options} {}", shell_word(&spec.name), shell_word(patch));
+    (!spec.name.starts_with('-')).then(|| kubectl(spec, &words))
+}
+
 fn usable(spec: &ServiceSpec) -> impl Iterator<Item = &EndpointSpec> + Clone {
     spec.endpoints.iter().filter(|it| it.ready || it.serving)
 }
@@ -75,7 +81,7 @@ pub fn why_none_local(case: &Case, at: &Sighting, draft: Draft) -> Draft {
     let field = if spec.is_external { "externalTrafficPolicy" } else { "internalTrafficPolicy" };
     let nodes =
         std::collections::BTreeSet::from_iter(usable(spec).filter_map(|it| it.node.as_ref()));
-    let patch = shell_word(&format!(r#"{{"spec":{{"{field}":"Cluster"}}}}"#)).into_owned();
+    let patch = format!(r#"{{"spec":{{"{field}":"Cluster"}}}}"#);
     draft
         .adding(format!(
             "the Service {spec} has spec.{field} Local, and its pods run only on {}",
@@ -85,7 +91,7 @@ pub fn why_none_local(case: &Case, at: &Sighting, draft: Draft) -> Draft {
         .fix(format!(
             "run one of its pods on this node, use a node that has one, or set {field} to Cluster"
         ))
-        .run([kubectl(spec, &format!("patch service {} -p {patch}", shell_word(&spec.name)))])
+        .run(patch_command(spec, "-p", &patch))
 }
 
 /// Adds the reason, and its mend, to the finding that a port has no endpoints.
@@ -169,14 +175,11 @@ fn wrong_target(spec: &ServiceSpec, port: &PortSpec, pods: &SelectedPods, draft:
     let path = format!("/spec/ports/{position}/targetPort");
     // The test keeps it from changing another port, should the list have been reordered.
     let patch = serde_json::json!([{"op": "test", "path": path, "value": target}, {"op": "replace", "path": path, "value": value}]);
-    let words = format!(
-        "patch service {} --type json -p {}",
-        shell_word(&spec.name),
-        shell_word(&patch.to_string())
-    );
-    draft
-        .fix(format!("set {field} to {value}, in the Service's manifest too"))
-        .run([kubectl(spec, &words)])
+    draft.fix(format!("set {field} to {value}, in the Service's manifest too")).run(patch_command(
+        spec,
+        "--type json -p",
+        &patch.to_string(),
+    ))
 }
 
 /// The one container port that the Service's port plainly stands for.

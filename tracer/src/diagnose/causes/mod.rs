@@ -206,7 +206,7 @@ pub fn catch_all(symptom: Symptom, drop: Option<&Drop>) -> &'static Cause {
 mod prelude {
     pub(super) use crate::diagnose::case::{Case, ask, list, on_device};
     pub use crate::diagnose::cause::{Cause, Draft};
-    pub(super) use crate::diagnose::{reasons, rules};
+    pub(super) use crate::diagnose::{firewall, reasons, rules};
     pub use crate::model::flow::Symptom;
     pub use crate::model::link::Link;
     pub use crate::model::observation::{ConntrackState, Tracking};

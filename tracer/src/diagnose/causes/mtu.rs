@@ -76,7 +76,10 @@ fn too_big_here(case: &Case) -> Option<Draft> {
     let draft = Draft::proven(format!("too big for {} (MTU {mtu})", link.name), summary)
         .because(format!("the kernel's account is {}", reasons::source(drop)))
         .because(case.attempts());
-    let draft = blocker.into_iter().fold(draft, Draft::blaming);
+    let draft = match blocker.zip(error) {
+        Some((rule, (trip, _))) => draft.blaming(case, trip.last(), rule),
+        None => draft,
+    };
     Some(draft.fix(match is_routed {
         true => format!(
             "let ICMP \"packet too big\" errors through, and set the pods' MTU to {mtu} or less"

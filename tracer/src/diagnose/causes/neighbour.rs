@@ -105,7 +105,8 @@ pub const STALE: Cause = Cause {
     happens: "A pod was deleted or replaced, and the sender still has its old MAC address. A bridge \
               floods such a frame, and every pod discards it.",
     evidence: "Every device that got the frame dropped it as meant for another host.",
-    remedy: "Flush the neighbour entry. If the pod is gone, find why its address is still in use.",
+    remedy: "Flush the neighbour entry, or replace it if it is permanent. If the pod is gone, \
+             find why its address is still in use.",
     diagnose: stale,
 };
 
@@ -140,12 +141,31 @@ fn stale(case: &Case) -> Option<Draft> {
         .and(entry.map(|entry| format!("the neighbour entry is {}", entry.state)))
         .and((owner.is_none() && link.kind == "bridge").then(|| {
             format!("if a pod does have {mac}, {} does not lead to it: see `bridge link` and `bridge fdb`", link.name)
-        }))
-        .fix(format!(
+        }));
+    let change = |words: String| {
+        case.command(sent.place(), format!("ip neigh {words} dev {}", shell_word(&link.name)))
+    };
+    if entry.is_none_or(|entry| entry.state != "PERMANENT") {
+        let advice = format!(
             "forget the entry; if nothing has {address} any more, find why it is still in use"
-        ));
-    let forget = format!("ip neigh del {address} dev {}", shell_word(&link.name));
-    Some(draft.run(entry.map(|_| case.command(sent.place(), forget))))
+        );
+        return Some(draft.fix(advice).run(entry.map(|_| change(format!("del {address}")))));
+    }
+    // Whoever pinned the entry did so because nothing answers for the address. A pod's gateway is
+    // often no one's address, and stands for the other end of the pod's veth.
+    let is_gateway = address != sent.outer_tuple().dst.ip() && link.is_virtual_pair();
+    let peer = case.link(end).filter(|peer| {
+        let is_next = case.trip.path().filter(|at| at.is_transmit()).count() == 1;
+        is_gateway && is_next && peer.master.is_none() && peer.mac != Some(mac)
+    });
+    let actual = owner.map(|(_, actual)| actual).or(peer.and_then(|peer| peer.mac));
+    let replace = |actual| change(format!("replace {address} lladdr {actual} nud permanent"));
+    let advice = format!(
+        "the entry is permanent, so give it the MAC address that {address} stands for today. Then \
+         find what changed that: systemd's MACAddressPolicy=persistent does, on a new veth"
+    );
+    let peer = peer.and_then(|it| Some(format!("{} has {} now", it.name, it.mac?)));
+    Some(draft.and(peer).fix(advice).run(actual.map(replace)))
 }
 
 pub const TABLE_FULL: Cause = Cause {

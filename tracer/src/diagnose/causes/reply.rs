@@ -108,7 +108,8 @@ pub const UNTRACKED: Cause = Cause {
               from conntrack, so nothing undoes the translation.",
     evidence: "The netfilter hooks ran, and the reply left them marked as untracked. The finding \
                names the rule.",
-    remedy: "Narrow the rule so that it leaves translated traffic alone, or delete it.",
+    remedy: "Narrow the rule so that it leaves translated traffic alone. The finding's command exempts \
+             this client and port.",
     diagnose: untracked,
 };
 
@@ -130,10 +131,12 @@ fn untracked(case: &Case) -> Option<Draft> {
     );
     let draft = Draft::new(seen.is_some(), "reply lost its un-DNAT to NOTRACK", summary)
         .and(translation(case, nat))
-        .and(seen.map(|at| format!("the netfilter hooks ran, and the reply was untracked {}", case.at(at))))
-        .fix("narrow the NOTRACK rule so that it spares replies to translated requests, or delete it");
+        .and(seen.map(|at| {
+            format!("the netfilter hooks ran, and the reply was untracked {}", case.at(at))
+        }))
+        .fix("narrow the NOTRACK rule so that it spares replies to translated requests");
     Some(match rule {
-        Some(rule) => draft.blaming(rule).run([rule.remove_command.clone()]),
+        Some(rule) => draft.blaming(case, at, rule).run(firewall::keep_tracked(case, at, rule)),
         None => draft,
     })
 }

@@ -29,7 +29,9 @@ pub const FORWARDING_DISABLED: Cause = Cause {
     title: "IP forwarding is off, for the node or for one device",
     happens: "A node routes its pods' packets. Hardening scripts and network managers turn that off.",
     evidence: "Routing dropped a packet that was not for the node, and the sysctl is 0.",
-    remedy: "Set the sysctl to 1, and find the file under /etc/sysctl.d that clears it.",
+    remedy: "Set the sysctl to 1, and find the file under /etc/sysctl.d that clears it. Where the \
+             node forwards by device, as OpenShift does, set it for that device alone. A node that \
+             learns its IPv6 route from router advertisements needs accept_ra=2 first.",
     diagnose: forwarding_disabled,
 };
 
@@ -39,11 +41,13 @@ fn forwarding_disabled(case: &Case) -> Option<Draft> {
     let namespace = case.node_namespace(place).filter(|it| it.owner_of(dst).is_none())?;
     let device = &namespace.ip_link(drop.arrived_on)?.name;
     let is_off = |path: &str| case.number(place, path) == Some(0);
-    let own = format!("net/ipv4/conf/{device}/forwarding");
+    let own = device_setting(device);
     let path = match dst {
         IpAddr::V6(_) => Some("net/ipv6/conf/all/forwarding").filter(|path| is_off(path))?,
         IpAddr::V4(_) if !is_off(&own) => return None,
-        IpAddr::V4(_) if is_off("net/ipv4/ip_forward") => "net/ipv4/ip_forward",
+        IpAddr::V4(_) if is_off("net/ipv4/ip_forward") && !forwards_by_device(case, place) => {
+            "net/ipv4/ip_forward"
+        }
         IpAddr::V4(_) => &own,
     };
     let summary = format!(
@@ -58,9 +62,64 @@ fn forwarding_disabled(case: &Case) -> Option<Draft> {
         "forwarding is off".into()
     };
     let draft = Draft::proven(headline, summary)
-        .because(format!("the kernel's account is {}", reasons::source(drop)))
-        .fix("turn forwarding on, and keep the setting in /etc/sysctl.d");
-    Some(draft.run([case.set_sysctl(place, path, 1)]))
+        .because(format!("the kernel's account is {}", reasons::source(drop)));
+    let advice = "turn forwarding on, and keep the setting in /etc/sysctl.d";
+    let set = case.set_sysctl(place, path, 1);
+    if dst.is_ipv6() {
+        return Some(keeping_advertised_route(case, place, dst, draft.fix(advice), set));
+    }
+    // The replies come in by the device that the request leaves by.
+    let way_out = || namespace.link(case.route(place, dst, 0)?.device?);
+    let back = (path == own).then(way_out).flatten().map(|link| device_setting(&link.name));
+    let back = back.filter(|path| *path != own && is_off(path));
+    Some(draft.fix(advice).run([set]).run(back.map(|path| case.set_sysctl(place, &path, 1))))
+}
+
+fn device_setting(device: &str) -> String {
+    format!("net/ipv4/conf/{device}/forwarding")
+}
+
+/// Then ip_forward is 0 on purpose, and setting it would route between all the node's networks.
+fn forwards_by_device(case: &Case, place: Place) -> bool {
+    const MOST: usize = 16;
+    let links = case.namespace(place).into_iter().flat_map(|namespace| &namespace.links);
+    let routers = links.filter(|link| {
+        link.kind != "loopback" && link.addresses.iter().any(|net| net.addr().is_ipv4())
+    });
+    // All are asked for at once, which `any` would not do.
+    let settings: Vec<_> =
+        routers.take(MOST).map(|link| case.number(place, &device_setting(&link.name))).collect();
+    settings.contains(&Some(1))
+}
+
+/// Turning forwarding on purges the routes that the kernel learnt on a device whose accept_ra is 1
+/// (`rt6_purge_dflt_routers`).
+fn keeping_advertised_route(
+    case: &Case,
+    place: Place,
+    dst: IpAddr,
+    draft: Draft,
+    set: String,
+) -> Draft {
+    let unread = "if the node learns its route from router advertisements, set accept_ra to 2 on \
+                  that device first, or the route is purged. Then turn forwarding on";
+    let route = match case.default_route(place, dst) {
+        Some(route) if route.error.is_some() || route.is_advertised == Some(false) => {
+            return draft.run([set]);
+        }
+        Some(route) if route.is_advertised == Some(true) => route,
+        _ => return draft.fix(unread),
+    };
+    let device = case.device_name(place, route.device);
+    let path = format!("net/ipv6/conf/{device}/accept_ra");
+    match case.number(place, &path) {
+        Some(1) => draft
+            .because(format!("the default route was learnt from a router advertisement on {device}"))
+            .fix("set accept_ra to 2 first, or that route is purged. Then turn forwarding on, and keep both in /etc/sysctl.d")
+            .run([case.set_sysctl(place, &path, 2), set]),
+        Some(_) => draft.run([set]),
+        None => draft.fix(unread),
+    }
 }
 
 pub const REVERSE_PATH_FILTER: Cause = Cause {

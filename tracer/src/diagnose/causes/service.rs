@@ -45,7 +45,7 @@ fn stand_in<'a>(case: &Case<'a>) -> Option<(&'a RuleSearch, &'a Rule, &'a NoEndp
 /// Such as `kubectl -n kube-system describe service kube-dns`.
 fn describe_command(service: &str) -> Option<String> {
     let (namespace, rest) = service.split_once('/')?;
-    let name = rest.split(':').next()?;
+    let name = rest.split(':').next().filter(|name| !name.starts_with('-'))?;
     Some(format!("`kubectl -n {} describe service {}`", shell_word(namespace), shell_word(name)))
 }
 
@@ -110,7 +110,9 @@ fn empty_port(case: &Case) -> Option<Draft> {
         None => format!("check that the Service's selector matches pods, and that they are ready{look}"),
     });
     let draft = match found {
-        Some((search, rule, _)) => draft.blaming(rule).and(rules::caveats(case, at, search)),
+        Some((search, rule, _)) => {
+            draft.blaming(case, at, rule).and(rules::caveats(case, at, search))
+        }
         None => draft.because(format!(
             "the IPVS virtual server {target}/{protocol} has no real server to use"
         )),
@@ -145,7 +147,7 @@ fn local_only(case: &Case) -> Option<Draft> {
         case.place(at.place())
     );
     let draft = Draft::new(search.confirmed, format!("no local endpoints for {service}"), summary)
-        .blaming(rule)
+        .blaming(case, at, rule)
         .and(rules::caveats(case, at, search));
     Some(draft.fix(
         "run one of its pods on this node, or set its internalTrafficPolicy or externalTrafficPolicy to Cluster",
@@ -158,7 +160,8 @@ pub const REQUEST_UNTRACKED: Cause = Cause {
     happens: "NAT needs conntrack. A rule in the raw table that is meant for node-local DNS or for \
               speed also matches a Service address, whose packets then follow the default route.",
     evidence: "The node has rules for the Service, and the request left untracked and untranslated.",
-    remedy: "Narrow the rule so that it leaves Service addresses alone, or delete it.",
+    remedy: "Narrow the rule so that it leaves Service addresses alone. The finding's command exempts \
+             this client and port.",
     diagnose: request_untracked,
 };
 
@@ -184,25 +187,74 @@ fn request_untracked(case: &Case) -> Option<Draft> {
     );
     let draft = Draft::proven("request skipped DNAT by NOTRACK", summary)
         .because(case.fate())
-        .fix("narrow the NOTRACK rule so that it spares Service addresses, or delete it");
-    Some(
-        rule.into_iter()
-            .fold(draft, |draft, rule| draft.blaming(rule).run([rule.remove_command.clone()])),
-    )
+        .fix("narrow the NOTRACK rule so that it spares Service addresses");
+    Some(rule.into_iter().fold(draft, |draft, rule| {
+        draft.blaming(case, at, rule).run(firewall::keep_tracked(case, at, rule))
+    }))
 }
 
 pub const RULES_MISSING: Cause = Cause {
     name: "service-rules-missing",
     title: "the node has no rules for the Service, so its address is not translated",
     happens: "A Service address exists only in each node's rules. Without them the packet follows \
-              the default route, and nothing out there answers.",
+              the default route, and nothing out there answers. In nftables and IPVS mode, \
+              kube-proxy refuses a port that the Service lacks.",
     evidence: "The address is a Service's (by --service-cidr, by the Kubernetes API, or because the \
                node has rules for its other ports or its close neighbours), the node has no rule for this port, and the \
-               packet was routed untranslated.",
+               packet was routed untranslated. Or kube-proxy's guard for Service addresses stopped it.",
     remedy: "Check that the Service has this port and protocol, that kube-proxy runs on the node, \
              and what its log says.",
-    diagnose: rules_missing,
+    diagnose: |case| no_such_port(case).or_else(|| rules_missing(case)),
 };
+
+/// The guard with which kube-proxy refused a Service's address, after no port's rule had matched.
+pub fn stopped_by_guard<'a>(case: &Case<'a>) -> Option<(&'a RuleSearch, &'a Rule)> {
+    let search = rules::behind_drop(case, case.trip).filter(|_| case.is_request())?;
+    let rule = rules::sole(search).filter(|rule| firewall::Manager::is_service_guard(rule))?;
+    Some((search, rule))
+}
+
+fn no_such_port(case: &Case) -> Option<Draft> {
+    let ((search, rule), at) = (stopped_by_guard(case)?, case.last());
+    let (target, protocol) = (at.tuple().dst, case.flow.protocol);
+    let known = case.service(at.place(), target).filter(|_| protocol != Protocol::Icmp);
+    let ports = known.map_or(&[][..], |known| &known.siblings);
+    let spelled = list(ports.iter().map(|it| format!("{}/{}", it.address.port(), it.protocol)));
+    let (contrast, advice) = match known {
+        _ if protocol == Protocol::Icmp => {
+            (String::new(), "a Service's address takes no ping, so try one of its ports".into())
+        }
+        Some(ServiceRules { port: Some(_), .. }) => {
+            (". The port has rules by now".into(), "try again".into())
+        }
+        _ if ports.is_empty() => (
+            String::new(),
+            "check that a Service has this address, and kube-proxy's log for failed syncs".into(),
+        ),
+        _ => (
+            format!(". The ports that it has rules for: {spelled}"),
+            format!(
+                "use one of the Service's ports ({spelled}), or add this one to its spec.ports"
+            ),
+        ),
+    };
+    let label = format!("{}/{protocol}", case.address(target));
+    let summary = format!(
+        "{} had no rule for the Service address {label}, so kube-proxy's guard refused the request{contrast}",
+        case.place(at.place())
+    );
+    let draft = Draft::new(search.confirmed, format!("no rules for {label}"), summary)
+        .blaming(case, at, rule)
+        .and(siblings(known))
+        .and(rules::caveats(case, at, search))
+        .and(case.refusal())
+        .fix(advice);
+    Some(if protocol == Protocol::Icmp {
+        draft
+    } else {
+        kubernetes::why_no_rules(case, target, draft)
+    })
+}
 
 fn rules_missing(case: &Case) -> Option<Draft> {
     require(

@@ -56,7 +56,7 @@ fn port_filtered(case: &Case) -> Option<Draft> {
     let headline = format!("firewall blocks {} on {}", tunnel.kind.name(), case.node(at.node));
     let draft = Draft::new(search.confirmed, headline, summary);
     let draft = match rule {
-        Some(rule) => draft.blaming(rule),
+        Some(rule) => draft.blaming(case, at, rule),
         None => draft
             .and(search.candidates.iter().map(|rule| format!("it may be {}", rules::name(rule)))),
     };

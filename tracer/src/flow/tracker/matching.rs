@@ -4,6 +4,8 @@
 //! it carries, which survives NAT, clones, tunnels and the way to another node. A reply is paired
 //! by the client's side and the DNS id or TCP sequence, since a broken reply has no entry.
 
+use std::time::Duration;
+
 use super::{Tracked, Tracker, as_request};
 use crate::flow::index::{Key, fragment_id};
 use crate::flow::trips::continues;
@@ -15,6 +17,7 @@ use crate::model::{Packet, Tuple};
 
 /// How far a reply's acknowledgement may be from the client's last recorded sequence number.
 const SEQUENCE_SLACK: u32 = 1 << 24;
+const SHORTEST_RETRY_WAIT: Duration = Duration::from_millis(200);
 
 impl Tracker {
     pub(super) fn find(&self, sighting: &Sighting, fingerprint: u64) -> Option<(FlowId, Role)> {
@@ -166,7 +169,12 @@ impl Tracker {
         let keys = Key::retries(sighting)?;
         let is_waiting = |id: &FlowId| {
             let tracked = &self.flows[id];
-            !tracked.is_expired && !judge::is_answered(&tracked.flow)
+            // A resolver asks again when it has waited or been refused. A busy client that wants
+            // one name many times does neither, and each of its questions counts.
+            let is_hasty = tracked.flow.trips.last().is_some_and(|last| {
+                last.is(Role::Request) && sighting.time - last.began() < SHORTEST_RETRY_WAIT
+            });
+            !tracked.is_expired && !is_hasty && !judge::is_answered(&tracked.flow)
         };
         keys.into_iter()
             .filter_map(|key| self.index.get(key))

@@ -44,7 +44,7 @@ impl Tracker {
 
     pub fn purpose(&self, id: FlowId) -> Option<Purpose> {
         let Tracked { flow, purpose, .. } = self.flows.get(&id)?;
-        purpose.or_else(|| self.clues.is_route_trace(flow).then_some(Purpose::RouteTrace))
+        purpose.or_else(|| self.clues.purpose(flow))
     }
 
     /// How many sightings are held in memory.
@@ -154,7 +154,7 @@ impl Tracker {
         let protocol = packet.protocol;
         let flow =
             Flow { id, protocol, is_dns, question: None, answer: None, trips, fallback: None };
-        self.flows.insert(id, Tracked::new(flow, self.clues.at_opening(sighting)));
+        self.flows.insert(id, Tracked::new(flow, purpose::at_opening(sighting)));
         if packet.tcp().is_some_and(Tcp::is_opening) {
             self.pair_families(id, sighting);
         }

@@ -11,6 +11,7 @@ mod field;
 mod hooks;
 mod kube_proxy;
 mod legacy;
+mod managers;
 mod nft;
 mod packet;
 mod render;

@@ -136,6 +136,7 @@ impl Services<'_> {
             address: to,
             backend: Some(hits.first().map_or(listing.backend, |hit| hit.table.backend)),
             endpoints,
+            draining: Vec::new(),
             scheduler: None,
         }))
     }

@@ -4,12 +4,11 @@ use super::names::{self, by_end, by_side};
 use super::{device, nat_range, network, span};
 use crate::node::netfilter::field::{End, Field, Test, address};
 use crate::node::netfilter::statement::{Entry, Nat, NatKind, Statement, Verdict};
+use crate::text::iptables_comment;
 
 /// A rule's arguments after the chain's name.
 pub struct Arguments {
-    pub words: Vec<String>,
-    /// Nothing was left out, so iptables can find the rule by them.
-    pub exact: bool,
+    words: Vec<String>,
     protocol: String,
     module: String,
 }
@@ -17,8 +16,7 @@ pub struct Arguments {
 impl Arguments {
     pub fn of(entry: &Entry) -> Self {
         let protocol = names::name(names::PROTOCOLS, entry.protocol().unwrap_or(0).into());
-        let mut arguments =
-            Self { words: Vec::new(), exact: true, protocol, module: String::new() };
+        let mut arguments = Self { words: Vec::new(), protocol, module: String::new() };
         let mut header: Vec<_> = entry.tests().filter_map(header_option).collect();
         header.sort_by_key(|(option, ..)| {
             ["-s", "-d", "-i", "-o", "-p"].iter().position(|o| o == option)
@@ -40,19 +38,16 @@ impl Arguments {
                 other => arguments.statement(other),
             }
         }
-        arguments.exact &= !arguments.words.iter().any(|word| word.contains('\u{fffd}'));
         arguments
     }
 
     pub fn text(&self, chain: &str) -> String {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
         let mut text = format!("-A {chain}");
         let mut previous = "";
         for word in &self.words {
             text.push(' ');
-            if previous == "--comment" && !word.chars().all(is_plain) {
-                let escaped = word.replace('\\', r"\\").replace('"', "\\\"").replace('\'', r"\'");
-                text.extend(["\"", &escaped, "\""]);
+            if previous == "--comment" {
+                text.push_str(&iptables_comment(word));
             } else {
                 text.push_str(word);
             }
@@ -83,17 +78,15 @@ impl Arguments {
 
     /// Several comments are kept as one, which the first of them takes.
     fn comment(&mut self, text: Option<&str>) {
-        self.exact &= text.is_some();
         if let Some(text) = text {
             self.module("comment");
             self.option(false, "--comment", text.into());
         }
     }
 
-    fn inexact(&mut self, words: &str) {
+    fn verbatim(&mut self, words: &str) {
         self.add(words);
         self.module.clear();
-        self.exact = false;
     }
 
     fn statement(&mut self, statement: &Statement) {
@@ -107,7 +100,7 @@ impl Arguments {
             }
             Statement::Limit { rate, seconds, burst, .. } => {
                 let units = &[(1, "sec"), (60, "min"), (3600, "hour"), (86_400, "day")];
-                self.inexact(&format!(
+                self.verbatim(&format!(
                     "-m limit --limit {rate}/{}",
                     names::name(units, (*seconds).into())
                 ));
@@ -120,7 +113,7 @@ impl Arguments {
             | Statement::Queue(text)
             | Statement::Proxy(text)
             | Statement::Divert(text)
-            | Statement::LoadMark { text, .. } => self.inexact(text),
+            | Statement::LoadMark { text, .. } => self.verbatim(text),
             Statement::SetMark { keep, flip } => {
                 self.add(&format!("-j MARK --set-xmark {flip:#x}/{:#x}", !keep));
             }
@@ -132,7 +125,7 @@ impl Arguments {
             Statement::Verdict(Verdict::Return) => self.add("-j RETURN"),
             Statement::Verdict(Verdict::Jump(chain)) => self.option(false, "-j", chain.to_string()),
             Statement::Verdict(Verdict::Goto(chain)) => self.option(false, "-g", chain.to_string()),
-            Statement::Member { .. } | Statement::VerdictMap(_) => self.inexact("[lookup]"),
+            Statement::Member { .. } | Statement::VerdictMap(_) => self.verbatim("[lookup]"),
             Statement::Verdict(Verdict::Continue) | Statement::Counter | Statement::Comment => {}
         }
     }
@@ -192,7 +185,7 @@ impl Arguments {
             _ => {
                 let (field, not) =
                     (names::nft_field(field, None), if negated { "!= " } else { "" });
-                return self.inexact(&format!("[{field} {not}{}]", span((low, high), '-')));
+                return self.verbatim(&format!("[{field} {not}{}]", span((low, high), '-')));
             }
         };
         self.module(&String::from(module));
@@ -214,8 +207,6 @@ impl Arguments {
         for (.., option) in names::NAT_FLAGS.iter().filter(|(flag, ..)| nat.flags & flag != 0) {
             self.add(option);
         }
-        // Higher flags shift ports or map whole networks.
-        self.exact &= nat.flags < 32;
     }
 }
 

@@ -21,37 +21,28 @@ pub struct Writer<'a> {
     /// The sets that the rule uses.
     sets: &'a [Arc<Set>],
     namespace: &'a Namespace,
-    /// So far nft would read the text back as the same thing.
-    pub exact: bool,
-}
-
-/// Whether nft reads this as a name, and as nothing more.
-pub fn is_identifier(name: &str) -> bool {
-    name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_' || c == '.')
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "/-_.".contains(c))
 }
 
 impl<'a> Writer<'a> {
     pub fn new(entry: &'a Entry, sets: &'a [Arc<Set>], namespace: &'a Namespace) -> Self {
-        Self { entry, sets, namespace, exact: true }
+        Self { entry, sets, namespace }
     }
 
-    pub fn rule(&mut self) -> String {
+    pub fn rule(&self) -> String {
         let entry = self.entry;
         let shown = entry.statements.iter().filter(|statement| !is_implied(statement, entry));
         let mut parts: Vec<_> = shown.map(|statement| self.statement(statement)).collect();
         if let Some(comment) = &entry.comment {
-            parts.push(format!("comment {}", self.quoted(comment)));
+            parts.push(format!("comment {}", quoted(comment)));
         }
         parts.join(" ")
     }
 
-    pub fn key(&mut self, lookup: &Lookup, element: &Element) -> String {
+    fn key(&self, lookup: &Lookup, element: &Element) -> String {
         if element.key.is_empty() {
             return "*".into();
         }
         if !lookup.covers(element.key.len()) {
-            self.exact = false;
             return "[key]".into();
         }
         let parts = lookup.split(&element.key).zip(lookup.split(element.last_key()));
@@ -60,10 +51,10 @@ impl<'a> Writer<'a> {
         parts.join(" . ")
     }
 
-    pub fn element(&mut self, lookup: &Lookup, element: &Element) -> String {
+    pub fn element(&self, lookup: &Lookup, element: &Element) -> String {
         let mut text = self.key(lookup, element);
         if let Some(comment) = &element.comment {
-            text += &format!(" comment {}", self.quoted(comment));
+            text += &format!(" comment {}", quoted(comment));
         }
         let value = match (&element.value, self.nat_map()) {
             (None, _) => return text,
@@ -76,7 +67,7 @@ impl<'a> Writer<'a> {
                 ];
                 parts.into_iter().flatten().collect::<Vec<_>>().join(" . ")
             }
-            (Some(Value::Bytes(_)), None) => self.inexact("[value]"),
+            (Some(Value::Bytes(_)), None) => "[value]".into(),
         };
         format!("{text} : {value}")
     }
@@ -88,27 +79,11 @@ impl<'a> Writer<'a> {
         }
     }
 
-    fn inexact(&mut self, text: &str) -> String {
-        self.exact = false;
-        text.into()
-    }
-
-    fn quoted(&mut self, text: &str) -> String {
-        self.exact &= !text.contains(['"', '\u{fffd}']);
-        format!("\"{text}\"")
-    }
-
-    fn identifier(&mut self, name: &str) -> String {
-        self.exact &= is_identifier(name);
-        name.into()
-    }
-
-    fn field(&mut self, field: Field) -> String {
-        self.exact &= !matches!(field, Field::Choice { .. } | Field::Meta(_) | Field::Conntrack(_));
+    fn field(&self, field: Field) -> String {
         names::nft_field(field, self.entry.protocol())
     }
 
-    fn statement(&mut self, statement: &Statement) -> String {
+    fn statement(&self, statement: &Statement) -> String {
         let not = |negated: &bool| if *negated { "!= " } else { "" };
         match statement {
             Statement::Test(test) => self.test(test),
@@ -116,7 +91,7 @@ impl<'a> Writer<'a> {
                 let field =
                     end.map_or_else(|| "[either port]".into(), |end| self.field(Field::Port(end)));
                 let ranges: Vec<_> = ranges.iter().map(|range| span(*range, '-')).collect();
-                self.inexact(&format!("{field} {}{{ {} }}", not(negated), ranges.join(", ")))
+                format!("{field} {}{{ {} }}", not(negated), ranges.join(", "))
             }
             Statement::Member { lookup, negated } => self.lookup(lookup, not(negated)),
             Statement::VerdictMap(lookup) => self.lookup(lookup, "vmap "),
@@ -132,7 +107,7 @@ impl<'a> Writer<'a> {
             | Statement::Queue(text)
             | Statement::Proxy(text)
             | Statement::Divert(text)
-            | Statement::LoadMark { text, .. } => self.inexact(text),
+            | Statement::LoadMark { text, .. } => text.to_string(),
             Statement::Comment => String::new(),
             Statement::Counter => "counter".into(),
             Statement::SetMark { keep, flip } => match (*keep, *flip) {
@@ -149,24 +124,24 @@ impl<'a> Writer<'a> {
         }
     }
 
-    fn verdict(&mut self, verdict: &Verdict) -> String {
+    fn verdict(&self, verdict: &Verdict) -> String {
         match verdict {
             Verdict::Accept => "accept".into(),
             Verdict::Drop => "drop".into(),
             Verdict::Continue => "continue".into(),
             Verdict::Return => "return".into(),
-            Verdict::Jump(chain) => format!("jump {}", self.identifier(chain)),
-            Verdict::Goto(chain) => format!("goto {}", self.identifier(chain)),
+            Verdict::Jump(chain) => format!("jump {chain}"),
+            Verdict::Goto(chain) => format!("goto {chain}"),
         }
     }
 
-    fn test(&mut self, test: &Test) -> String {
+    fn test(&self, test: &Test) -> String {
         let Test { field, negated, mask, low, high } = *test;
         let (name, not) = (self.field(field), if negated { "!= " } else { "" });
         let value = match field {
             Field::DeviceName(_) if low == high => match device(low, mask) {
-                (prefix, true) => self.quoted(&(prefix + "*")),
-                (name, false) => self.quoted(&name),
+                (prefix, true) => quoted(&(prefix + "*")),
+                (name, false) => quoted(&name),
             },
             _ if mask == field.full_mask() => self.range(field, low, high),
             Field::Address { v6, .. } | Field::OriginalAddress { v6, .. }
@@ -181,14 +156,13 @@ impl<'a> Writer<'a> {
             Field::TcpFlags => format!("{} / {}", self.value(field, low), self.value(field, mask)),
             _ => {
                 let (mask, operator) = (self.value(field, mask), if negated { "!=" } else { "==" });
-                self.exact &= !mask.contains(',');
                 return format!("{name} & {mask} {operator} {}", self.range(field, low, high));
             }
         };
         format!("{name} {not}{value}")
     }
 
-    fn range(&mut self, field: Field, low: u128, high: u128) -> String {
+    fn range(&self, field: Field, low: u128, high: u128) -> String {
         let varying = low ^ high;
         let is_block = varying & varying.wrapping_add(1) == 0 && low & varying == 0;
         match field {
@@ -196,12 +170,12 @@ impl<'a> Writer<'a> {
             Field::Address { v6, .. } if is_block => {
                 network(low, field.full_mask() ^ varying, v6).unwrap_or_default()
             }
-            Field::DeviceName(_) => self.quoted(&(device(low, 0).0 + "*")),
+            Field::DeviceName(_) => quoted(&(device(low, 0).0 + "*")),
             _ => format!("{}-{}", self.value(field, low), self.value(field, high)),
         }
     }
 
-    fn value(&mut self, field: Field, value: u128) -> String {
+    fn value(&self, field: Field, value: u128) -> String {
         match field {
             Field::Address { v6, .. } | Field::OriginalAddress { v6, .. } => {
                 address(value, v6).to_string()
@@ -213,9 +187,9 @@ impl<'a> Writer<'a> {
             Field::IcmpType { v6 } => {
                 name(if v6 { names::ICMPV6_TYPES } else { names::ICMP_TYPES }, value)
             }
-            Field::DeviceName(_) => self.quoted(&device(value, u128::MAX).0),
+            Field::DeviceName(_) => quoted(&device(value, u128::MAX).0),
             Field::DeviceIndex(_) if let Some(link) = self.namespace.link(value as u32) => {
-                self.quoted(&link.name)
+                quoted(&link.name)
             }
             Field::State => names::flags(names::STATES, value),
             Field::XtState { .. } => names::flags(names::XT_STATES, value),
@@ -234,9 +208,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    fn lookup(&mut self, lookup: &Lookup, operator: &str) -> String {
-        self.exact &= !lookup.key.is_empty();
-        self.exact &= lookup.key.iter().all(|part| part.mask == part.field.full_mask());
+    fn lookup(&self, lookup: &Lookup, operator: &str) -> String {
         let fields: Vec<_> = lookup.key.iter().map(|part| self.field(part.field)).collect();
         let set = match self.sets.iter().find(|set| set.name == lookup.set && set.anonymous) {
             Some(set) => {
@@ -244,17 +216,16 @@ impl<'a> Writer<'a> {
                 let mut elements: Vec<_> =
                     shown.map(|element| self.element(lookup, element)).collect();
                 if let more @ 1.. = set.elements.len().saturating_sub(MAX_ELEMENTS_SHOWN) {
-                    elements.push(self.inexact(&format!("[{more} more]")));
+                    elements.push(format!("[{more} more]"));
                 }
                 format!("{{ {} }}", elements.join(", "))
             }
-            None => format!("@{}", self.identifier(&lookup.set)),
+            None => format!("@{}", lookup.set),
         };
         format!("{} {operator}{set}", fields.join(" . ")).trim_start().into()
     }
 
-    fn nat(&mut self, nat: &Nat) -> String {
-        self.exact = false;
+    fn nat(&self, nat: &Nat) -> String {
         let mut text = String::from(match nat.kind {
             NatKind::Dnat => "dnat",
             NatKind::Redirect => "redirect",
@@ -274,6 +245,10 @@ impl<'a> Writer<'a> {
         let flags: Vec<_> = flags.map(|(_, name, _)| *name).collect();
         if flags.is_empty() { text } else { format!("{text} {}", flags.join(",")) }
     }
+}
+
+fn quoted(text: &str) -> String {
+    format!("\"{text}\"")
 }
 
 /// nft adds a test of the protocol before it reads that protocol's header, and hides it again.
