@@ -58,6 +58,8 @@ pub enum Update {
         flow: FlowId,
         is_wanted: bool,
     },
+    /// It stays whole, and shelved flows will take its finding.
+    Witness(FlowId),
     Final(Box<Report>),
     /// The flow is over, and is not one to report.
     Unselected(FlowId),

@@ -22,7 +22,7 @@ pub const NO_ROOM: &str = "too many flows were open to wait for its answer";
 const WITNESS_PATIENCE: Duration = Duration::from_secs(4);
 /// If this many flows have begun to wait within about a second, the room will not last until
 /// they time out.
-const SURGE: usize = 3000;
+const SURGE: usize = 2000;
 
 impl Analysis {
     /// Shelves the waiting flows before they fill the room, which would set the peak of memory.
@@ -30,11 +30,12 @@ impl Analysis {
         if self.states.len() < SURGE || self.backlog.is_crowded() {
             return;
         }
-        // A flow that waits is next due at its timeout.
-        let recent = now + self.options.timeout.saturating_sub(Duration::from_secs(1)).max(SETTLE);
-        let waiting =
-            self.states.iter().filter(|(_, state)| state.is_waiting && state.due > recent);
-        let mut ids: Vec<FlowId> = waiting.map(|(&id, _)| id).collect();
+        let is_recent = |id: &FlowId| {
+            let age = self.tracker.flow(*id).map(|flow| now - flow.began());
+            age.is_some_and(|age| (SETTLE..Duration::from_secs(1) + SETTLE).contains(&age))
+        };
+        let waiting = self.states.iter().filter(|(_, state)| state.is_waiting);
+        let mut ids: Vec<FlowId> = waiting.map(|(&id, _)| id).filter(is_recent).collect();
         if ids.len() >= SURGE {
             ids.sort_unstable();
             for id in ids {
@@ -107,6 +108,7 @@ impl Analysis {
         let (node, key) = (state.node, stub.group.key);
         if self.backlog.appoint_witness(&stub.group, id) {
             self.states.get_mut(&id)?.witness_of = Some(key);
+            self.updates.push_back(Update::Witness(id));
             return None;
         }
         let witness = self.backlog.witness(key).and_then(|witness| self.states.get(&witness));

@@ -170,7 +170,7 @@ impl Session {
                 self.show(|view, out| view.flow(out, report))
             }
             Update::Waiting(report) => self.show(|view, out| view.waiting(out, report)),
-            Update::Shelved { .. } => Ok(()),
+            Update::Shelved { .. } | Update::Witness(_) => Ok(()),
             Update::Unselected(id) => {
                 self.view.iter_mut().for_each(|view| view.withdraw(*id));
                 Ok(())

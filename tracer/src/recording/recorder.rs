@@ -207,6 +207,11 @@ impl Recorder {
         Ok(())
     }
 
+    /// The flow is wanted, whatever its verdict will be.
+    pub fn keep(&mut self, id: u64) {
+        self.flows.entry(id).and_modify(|flow| flow.wanted = true);
+    }
+
     /// The flow has ended. One that was not selected is neither `reported` nor `failed`.
     pub fn close(&mut self, id: u64, reported: bool, failed: bool) -> io::Result<()> {
         let Some(flow) = self.flows.get_mut(&id) else { return Ok(()) };

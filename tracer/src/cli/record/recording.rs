@@ -90,6 +90,11 @@ impl Recording {
             Update::Shelved { flow, is_wanted } => {
                 self.recorder.close(flow.0, *is_wanted, *is_wanted)
             }
+            // Written in its turn, so that a replay diagnoses the same flow, and finds its facts.
+            Update::Witness(id) => {
+                self.recorder.keep(id.0);
+                Ok(())
+            }
             Update::Final(report) => {
                 self.recorder.close(report.id.0, true, report.verdict.is_troubled())
             }
