@@ -2,9 +2,9 @@
 
 #![no_main]
 
-use svctrace::model::Packet;
-use svctrace::model::packet::{Question, verify_checksums};
-use svctrace::text::printable;
+use events::Packet;
+use events::packet::{Question, verify_checksums};
+use events::text::printable;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let length = bytes.len() as u32;

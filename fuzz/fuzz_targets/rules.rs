@@ -3,8 +3,8 @@
 #![no_main]
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
-use svctrace::node::netfilter::unchecked;
-use svctrace::node::netlink::{put, put_nested, put_string};
+use netfilter::unchecked;
+use netlink::{put, put_nested, put_string};
 
 const EXPRESSIONS: &str = "payload meta ct fib numgen hash immediate bitwise byteorder cmp range \
     lookup nat masq redir counter reject limit log dynset notrack queue dup exthdr";

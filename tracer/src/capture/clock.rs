@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use nix::time::ClockId;
 
-use crate::model::Timestamp;
+use events::Timestamp;
 
 /// Fixed at the start, so that a step of the wall clock does not disturb a trace.
 #[derive(Clone, Copy)]

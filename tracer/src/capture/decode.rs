@@ -10,14 +10,14 @@ use foldhash::HashMap;
 use super::abi::{CONNTRACK_TUPLE, Detail, ModuleLayout, RawEvent, RawRule, backend, flag, kind};
 use super::symbols::Symbols;
 use super::tc::Markers;
-use crate::model::observation::{
+use events::observation::{
     ChecksumState, Conntrack, ConntrackState, Delivery, Drop, Ethernet, Mac, NextHop, RuleHit,
     TcSite, Tracking,
 };
-use crate::model::packet::{Body, opens_request};
-use crate::model::rule::{Action, Hook, RuleSite};
-use crate::model::{Device, Event, Observation, Packet, Protocol, Tuple};
-use crate::text::c_string;
+use events::packet::{Body, opens_request};
+use events::rule::{Action, Hook, RuleSite};
+use events::{Device, Event, Observation, Packet, Protocol, Tuple};
+use events::text::c_string;
 
 const NFPROTO_NETDEV: u8 = 5;
 /// Frames between a netfilter drop and the function that ran the hook.

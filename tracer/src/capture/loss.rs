@@ -9,7 +9,7 @@ use aya::maps::{Array, MapData, PerCpuArray};
 use super::abi::{ANY_PORT, gap, loss_stamp};
 use super::attached::Probe;
 use super::sys;
-use crate::model::stream::Loss;
+use events::stream::Loss;
 
 const PORTS: usize = 1 << 16;
 /// Past this the list of ports would say little, and take much room.

@@ -28,9 +28,9 @@ use self::attached::Hooks;
 use self::btf::Btf;
 use self::clock::Clock;
 use self::decode::Decoder;
-use crate::model::select::Selection;
-use crate::model::stream::{Coverage, Loss};
-use crate::model::{Record, Timestamp};
+use events::select::Selection;
+use events::stream::{Coverage, Loss};
+use events::{Record, Timestamp};
 use crate::node::{Namespaces, links};
 
 pub use attached::Attached;

@@ -9,7 +9,7 @@ use aya::programs::{FEntry, KProbe, ProgramError, RawTracePoint, SchedClassifier
 use super::attached::Probe;
 use super::btf::Btf;
 use super::layout;
-use crate::model::stream::{Coverage, MissingProbe};
+use events::stream::{Coverage, MissingProbe};
 
 const KPROBE_SOURCE: &str = "/sys/bus/event_source/devices/kprobe";
 const UDP_DELIVERY: &str = "__udp_enqueue_schedule_skb";

@@ -8,8 +8,8 @@ use ipnet::IpNet;
 use super::abi::{MAX_SELECTORS, Range, Settings, protocol_bit};
 use super::btf::Btf;
 use super::{Options, clock};
-use crate::model::packet::DNS_PORT;
-use crate::model::select::Selection;
+use events::packet::DNS_PORT;
+use events::select::Selection;
 
 pub fn settings(btf: &Btf, options: &Options, fenced: bool) -> Settings {
     let has =

@@ -8,7 +8,7 @@ use compact_str::CompactString;
 use foldhash::HashMap;
 
 use super::abi::SYMBOL_LENGTH;
-use crate::text::c_string;
+use events::text::c_string;
 
 pub struct Symbols {
     named_by_kernel: aya::maps::HashMap<MapData, u64, [u8; SYMBOL_LENGTH]>,

@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 
 use super::args;
 use crate::kube::{Access, Cluster};
-use crate::model::link::Namespace;
-use crate::model::select::Selection;
+use events::link::Namespace;
+use events::select::Selection;
 use crate::node::{Namespaces, links};
 
 #[derive(clap::Args, Clone, Debug)]

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use crate::model::Protocol;
-use crate::model::select::Selection;
+use events::Protocol;
+use events::select::Selection;
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 

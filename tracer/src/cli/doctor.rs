@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::live::{self, Live};
 use super::{Outcome, unless_unread};
-use crate::analysis::DEFAULT_TIMEOUT;
+use engine::DEFAULT_TIMEOUT;
 use crate::node::Namespaces;
 use crate::view::doctor::Account;
 use crate::view::terminal::Page;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::{Result, bail};
 
 use super::{Outcome, unless_unread};
-use crate::diagnose::{self, Cause};
+use engine::{self, Cause};
 use crate::view::terminal::page::{BOLD, Page};
 
 #[derive(clap::Args)]

@@ -9,12 +9,12 @@ use nix::poll::{PollFd, PollFlags, poll};
 use super::session::Session;
 use super::signals::Stop;
 use crate::capture::{self, Attached, Capture};
-use crate::flow::judge::SETTLE;
+use engine::SETTLE;
 use crate::kube::Cluster;
-use crate::model::blind_spot::BlindSpot;
-use crate::model::stream::Coverage;
-use crate::model::{Answer, Entry, Fact, NodeId, Query, Record, Start};
-use crate::node::{Namespaces, Node, Territory, bypass};
+use events::blind_spot::BlindSpot;
+use events::stream::Coverage;
+use events::{Answer, Entry, Fact, NodeId, Query, Record, Start};
+use crate::node::{Namespaces, Node, OwnNamespaces, bypass};
 
 const THIS_NODE: NodeId = NodeId(0);
 const TICK_MILLIS: u8 = 50;
@@ -42,7 +42,7 @@ pub struct Live {
     node: Node,
     cluster: Option<Cluster>,
     namespaces: Arc<Namespaces>,
-    territory: Option<Territory>,
+    own_namespaces: Option<OwnNamespaces>,
     start: Start,
     stop: Stop,
 }
@@ -78,7 +78,7 @@ impl Live {
             node: Node::new(namespaces.clone()),
             cluster,
             namespaces,
-            territory: None,
+            own_namespaces: None,
             start,
             stop,
         })
@@ -86,7 +86,7 @@ impl Live {
 
     /// Leaves out what happens on other nodes of the same kernel, which have their own tracers.
     pub fn keep_to_own_node(&mut self) {
-        self.territory = Territory::if_nested(self.namespaces.clone());
+        self.own_namespaces = OwnNamespaces::if_nested(self.namespaces.clone());
     }
 
     pub fn start(&self) -> &Start {
@@ -213,8 +213,8 @@ impl Live {
     fn read(&mut self, session: &mut Session) -> Result<bool> {
         let mut pushed = Ok(());
         let is_behind = self.capture.read(|time, record| {
-            let is_own = match (&record, &mut self.territory) {
-                (Record::Observation(seen), Some(territory)) => territory.holds(seen.netns),
+            let is_own = match (&record, &mut self.own_namespaces) {
+                (Record::Observation(seen), Some(own_namespaces)) => own_namespaces.holds(seen.netns),
                 _ => true,
             };
             if pushed.is_ok() && is_own {

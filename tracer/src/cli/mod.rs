@@ -26,7 +26,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::text::printable;
+use events::text::printable;
 use crate::view::Inconclusive;
 
 const EXAMPLES: &str = "\

@@ -13,9 +13,9 @@ use signal_hook::flag;
 use super::args::{Output, Select};
 use super::session::Session;
 use super::{Outcome, record};
-use crate::model::select::Selection;
-use crate::model::{Record, Start};
-use crate::recording::{Progress, ReadError, Replay};
+use events::select::Selection;
+use events::{Record, Start};
+use events::recording::{Progress, ReadError, Replay};
 use crate::view::StatusLine;
 
 const SHOW_EVERY: Duration = Duration::from_millis(100);

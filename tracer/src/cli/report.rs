@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::record::tell_of_move;
-use crate::recording::{Existing, check_creatable, create_private, make_way, may_be_capture};
+use events::recording::{Existing, check_creatable, create_private, make_way, may_be_capture};
 use crate::view::Summary;
 use crate::view::html::{Digest, page};
 

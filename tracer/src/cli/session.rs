@@ -8,10 +8,10 @@ use super::args::Output;
 use super::record::Recording;
 use super::report::HtmlReport;
 use super::{Outcome, say, unless_unread};
-use crate::analysis::{self, Analysis, DEFAULT_TIMEOUT, Update};
-use crate::model::blind_spot::BlindSpot;
-use crate::model::select::Selection;
-use crate::model::{Entry, Record, Start};
+use engine::{self, Analysis, DEFAULT_TIMEOUT, Update};
+use events::blind_spot::BlindSpot;
+use events::select::Selection;
+use events::{Entry, Record, Start};
 use crate::view::terminal::Page;
 use crate::view::{Counts, Inconclusive, Json, StatusLine, Summary, Terminal, View};
 

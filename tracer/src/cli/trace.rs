@@ -8,7 +8,7 @@ use super::args::{Output, Select};
 use super::live::Live;
 use super::session::Session;
 use super::{Outcome, api, record, until};
-use crate::analysis::DEFAULT_TIMEOUT;
+use engine::DEFAULT_TIMEOUT;
 use crate::capture::{self, DEFAULT_RING_SIZE};
 use crate::node::Namespaces;
 

@@ -2,7 +2,7 @@
 
 use super::survey::Survey;
 use super::{Note, listed};
-use crate::model::blind_spot::Hidden;
+use events::blind_spot::Hidden;
 
 pub fn socket_balancing(node: &Survey) -> Option<Note> {
     let names = listed(node.connect_programs.iter().map(String::as_str));

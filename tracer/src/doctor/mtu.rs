@@ -2,8 +2,8 @@
 
 use super::survey::Survey;
 use super::{Note, listed};
-use crate::model::link::Link;
-use crate::text::shell_word;
+use events::link::Link;
+use events::text::shell_word;
 
 const SYMPTOM: &str = "Handshakes work, and large packets depend on fragments or ICMP errors.";
 

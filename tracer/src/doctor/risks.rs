@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use super::survey::{Survey, forwarding_setting};
 use super::{Note, listed};
-use crate::model::link::Link;
-use crate::model::rule::Backend;
-use crate::text::shell_word;
+use events::link::Link;
+use events::rule::Backend;
+use events::text::shell_word;
 
 const NEARLY_FULL_PERCENT: u64 = 80;
 /// Drivers that are widely reported to send tunnel packets with a bad inner checksum.

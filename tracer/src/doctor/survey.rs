@@ -5,10 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use super::Note;
-use crate::model::fact::NeighbourCount;
-use crate::model::link::{Link, Namespace, Offload, Route, RouteQuery};
-use crate::model::rule::Backend;
-use crate::model::{Answer, Query};
+use events::fact::NeighbourCount;
+use events::link::{Link, Namespace, Offload, Route, RouteQuery};
+use events::rule::Backend;
+use events::{Answer, Query};
 use crate::node::{Namespaces, Node, bypass};
 
 const SETTINGS: [&str; 6] = [

@@ -2,7 +2,7 @@
 
 use super::survey::Survey;
 use super::{Note, blind_spots, mtu, risks};
-use crate::model::link::{Link, Offload, TunnelConfig};
+use events::link::{Link, Offload, TunnelConfig};
 
 fn link(index: u32, name: &str, kind: &str, mtu: u32) -> Link {
     Link { index, name: name.into(), kind: kind.into(), mtu, up: true, ..Link::default() }

@@ -6,11 +6,11 @@ use std::net::{IpAddr, SocketAddr};
 use super::objects::{EndpointSlice, Labels, Node, Object, Port, Service, Target};
 use super::pod::Pod;
 use super::table::{Row, Table};
-use crate::model::Protocol;
-use crate::model::cluster::{
+use events::Protocol;
+use events::cluster::{
     ContainerPort, EndpointSpec, Holder, NearMiss, PodState, PortSpec, SelectedPods, ServiceSpec,
 };
-use crate::model::select::{Selection, means};
+use events::select::{Selection, means};
 
 const EXAMPLE_PODS: usize = 5;
 

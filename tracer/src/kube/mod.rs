@@ -26,9 +26,9 @@ pub use index::Index;
 
 use self::objects::Object;
 use self::table::Table;
-use crate::model::select::Selection;
-use crate::model::{Answer, Query};
-use crate::text::printable;
+use events::select::Selection;
+use events::{Answer, Query};
+use events::text::printable;
 
 const KINDS: usize = 4;
 

@@ -3,8 +3,8 @@ use serde_json::{Value, json};
 use super::Index;
 use super::objects::Object;
 use super::table::Table;
-use crate::model::Protocol::{Tcp, Udp};
-use crate::model::cluster::{Holder, ServiceSpec};
+use events::Protocol::{Tcp, Udp};
+use events::cluster::{Holder, ServiceSpec};
 
 fn list<T: Object>(table: &mut Table<T>, objects: &[Value]) {
     table.begin_list();

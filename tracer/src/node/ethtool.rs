@@ -7,8 +7,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
-use crate::model::link::Offload;
-use crate::text::c_string;
+use events::link::Offload;
+use events::text::c_string;
 
 // From linux/ethtool.h. Every structure used here is a run of 32-bit words.
 const GDRVINFO: u32 = 0x03;

@@ -4,9 +4,9 @@ use std::io;
 
 use ipnet::IpNet;
 
-use super::netlink::{Attributes, DUMP, put};
+use netlink::{Attributes, DUMP, put};
 use super::rtnetlink::{self, address, u8_at, u16_at, u32_at};
-use crate::model::link::{Link, TunnelConfig};
+use events::link::{Link, TunnelConfig};
 
 const LINK_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;

@@ -2,14 +2,11 @@
 
 pub mod bypass;
 mod ethtool;
-mod ipvs;
 pub mod links;
 mod modules;
 mod namespaces;
 mod neighbours;
 mod nested;
-pub mod netfilter;
-pub mod netlink;
 mod pods;
 mod processes;
 pub mod programs;
@@ -20,20 +17,22 @@ pub(crate) mod sockets;
 mod sys;
 mod sysctl;
 pub(crate) mod tc;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 use std::sync::Arc;
 
 pub use namespaces::{Error, Namespaces};
-pub use nested::Territory;
+pub use nested::OwnNamespaces;
 pub use resolv::resolv_conf;
 pub use sys::avoid_name_service_plugins;
 
-use crate::model::entrance::Entrance;
-use crate::model::link::Namespace;
-use crate::model::rule::Backend;
-use crate::model::socket::Socket;
-use crate::model::{Answer, Query};
+use events::entrance::Entrance;
+use events::link::Namespace;
+use events::rule::Backend;
+use events::socket::Socket;
+use events::{Answer, Query};
 
 /// Answers questions about this node, as it is at that moment.
 pub struct Node {

@@ -15,8 +15,8 @@ use nix::sched::{CloneFlags, setns};
 
 use super::processes::{self, HOST_ROOT};
 use super::sys;
-use crate::model::entrance::Entrance;
-use crate::text::printable;
+use events::entrance::Entrance;
+use events::text::printable;
 
 const THIS_THREAD: &str = "/proc/thread-self/ns/net";
 const NAMED: &str = "/run/netns";

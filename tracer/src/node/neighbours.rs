@@ -3,10 +3,10 @@
 use std::io;
 use std::net::IpAddr;
 
-use super::netlink::{Attributes, DUMP};
+use netlink::{Attributes, DUMP};
 use super::rtnetlink::{self, address, family, field, mac, u16_at, u32_at};
-use crate::model::fact::NeighbourCount;
-use crate::model::link::{Neighbour, TunnelPeer};
+use events::fact::NeighbourCount;
+use events::link::{Neighbour, TunnelPeer};
 
 const NEIGHBOUR_HEADER: usize = 12;
 const TABLE_HEADER: usize = 4;

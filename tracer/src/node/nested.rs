@@ -13,13 +13,13 @@ const FIRST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 const LIFETIME: Duration = Duration::from_secs(1);
 
 /// Tells such a node's network namespaces from its neighbours', which the probes see too.
-pub struct Territory {
+pub struct OwnNamespaces {
     namespaces: Arc<Namespaces>,
     known: HashMap<u32, bool>,
     since: Instant,
 }
 
-impl Territory {
+impl OwnNamespaces {
     /// For a process that sees all of its node's. `None` on a node with a kernel of its own.
     pub fn if_nested(namespaces: Arc<Namespaces>) -> Option<Self> {
         let is_nested = std::fs::metadata("/proc/self/ns/pid").ok()?.ino() != FIRST_PID_NAMESPACE;

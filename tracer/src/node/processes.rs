@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::PathBuf;
 
-use crate::model::socket::Process;
+use events::socket::Process;
 
 /// The node's files, for a container that shares the node's PIDs.
 pub const HOST_ROOT: &str = "/proc/1/root";

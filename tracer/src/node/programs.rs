@@ -8,7 +8,7 @@ use bytemuck::{bytes_of_mut, cast_slice};
 use nix::errno::Errno;
 
 use super::rtnetlink::u32_at;
-use crate::text::c_string;
+use events::text::c_string;
 
 // From linux/bpf.h.
 const PROG_GET_FD_BY_ID: u32 = 13;

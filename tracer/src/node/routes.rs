@@ -6,9 +6,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
-use super::netlink::{Attributes, DUMP, Netlink, put};
+use netlink::{Attributes, DUMP, Netlink, put};
 use super::rtnetlink::{self, address, family, octets, parse_address, u8_at, u16_at, u32_at};
-use crate::model::link::{Route, RouteQuery, RoutingRule};
+use events::link::{Route, RouteQuery, RoutingRule};
 
 /// `rtmsg` and `fib_rule_hdr` have the same size and much the same fields.
 const HEADER: usize = 12;

@@ -4,10 +4,10 @@ use std::io;
 
 use nix::net::if_::if_indextoname;
 
-use super::netlink::{Attributes, DUMP, Netlink};
+use netlink::{Attributes, DUMP, Netlink};
 use super::programs;
 use super::rtnetlink::{self, u32_at};
-use crate::model::link::TcFilter;
+use events::link::TcFilter;
 
 /// The size of a `struct tcmsg`.
 pub(crate) const HEADER: usize = 20;
@@ -141,7 +141,7 @@ fn verdict(code: u32) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::netlink::{put, put_nested, put_string};
+    use netlink::{put, put_nested, put_string};
 
     #[test]
     fn a_plain_verdict_is_spelled_as_tc_does() {

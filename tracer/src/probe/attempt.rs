@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use super::dns::{self, NOERROR, NXDOMAIN, Reply};
 use super::resolver::Resolver;
 use super::send::Channel;
-use crate::model::Protocol;
-use crate::model::packet::rcode_name;
+use events::Protocol;
+use events::packet::rcode_name;
 use crate::node::Namespaces;
 
 /// How long to listen for a refusal of a datagram that asks for no answer.

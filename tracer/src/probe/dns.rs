@@ -7,7 +7,7 @@ use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE};
 
 use super::send::{Channel, random};
-use crate::model::packet::Dns;
+use events::packet::Dns;
 
 pub const NOERROR: u8 = 0;
 pub const NXDOMAIN: u8 = 3;

@@ -26,8 +26,8 @@ use self::attempt::Sender;
 use self::plan::{Destination, Plan, Planner};
 use self::resolver::Resolver;
 use crate::kube::Cluster;
-use crate::model::Protocol;
-use crate::model::packet::DNS_PORT;
+use events::Protocol;
+use events::packet::DNS_PORT;
 use crate::node::Namespaces;
 
 /// How many ports of a Service are tried when none is chosen.

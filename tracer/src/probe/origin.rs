@@ -6,10 +6,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::kube::Cluster;
-use crate::model::link::Namespace;
-use crate::model::{Answer, Query};
+use events::link::Namespace;
+use events::{Answer, Query};
 use crate::node::{Namespaces, Node, resolv_conf};
-use crate::text::printable;
+use events::text::printable;
 
 #[derive(Clone, Debug)]
 pub struct Origin {

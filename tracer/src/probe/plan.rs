@@ -5,10 +5,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use crate::kube::Cluster;
-use crate::model::Protocol::{self, Icmp, Tcp, Udp};
-use crate::model::cluster::Holder;
-use crate::model::packet::DNS_PORT;
-use crate::model::{Answer, Query};
+use events::Protocol::{self, Icmp, Tcp, Udp};
+use events::cluster::Holder;
+use events::packet::DNS_PORT;
+use events::{Answer, Query};
 use crate::node::{Namespaces, Node};
 
 pub const MOST_BACKENDS: usize = 8;

@@ -1,7 +1,7 @@
 //! What the contrasts of a round say, before any packet is looked at.
 
 use super::{Attempt, Outcome, Round};
-use crate::model::Protocol;
+use events::Protocol;
 
 impl Round {
     /// `None` where all went alike, or the contrasts tell nothing apart.

@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::target::is_name;
-use crate::model::Protocol;
-use crate::model::packet::DNS_PORT;
+use events::Protocol;
+use events::packet::DNS_PORT;
 
 const MOST_SERVERS: usize = 3;
 /// What Kubernetes allows.

@@ -8,7 +8,7 @@ use etherparse::Icmpv4Header;
 use nix::sys::socket::SockType;
 use socket2::{Domain, Socket, Type};
 
-use crate::model::Protocol;
+use events::Protocol;
 
 const ECHO_REQUEST_V6: u8 = 128;
 const ECHO_REPLY_V6: u8 = 129;

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
-use crate::model::Protocol;
+use events::Protocol;
 
 const FORMS: &str =
     "give a DNS name, HOST:PORT[/udp], an address, or NAMESPACE/SERVICE[:PORT][/udp]";

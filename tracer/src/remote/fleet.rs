@@ -10,8 +10,8 @@ use tokio::sync::watch;
 
 use super::{PodOptions, Pods, Progress, Tracer};
 use crate::kube::Access;
-use crate::model::NodeId;
-use crate::recording::Streams;
+use events::NodeId;
+use events::recording::Streams;
 
 pub struct Orders {
     pub access: Access,

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::manifest::{self, LABEL, PodOptions};
 use crate::kube::{Access, explain};
-use crate::text::printable;
+use events::text::printable;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(500);

@@ -1,6 +1,6 @@
 //! What a merge did to the nodes' clocks, in words.
 
-use crate::model::Start;
+use events::Start;
 
 /// A sentence for each node but the one whose clock the times are on.
 pub fn statements<'a>(nodes: impl IntoIterator<Item = &'a Start>) -> Vec<String> {

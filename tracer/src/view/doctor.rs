@@ -8,8 +8,8 @@ use super::counted;
 use super::terminal::Page;
 use super::terminal::page::{BOLD, FAINT, verdict_style};
 use crate::doctor::{Checkup, Note};
-use crate::model::report::Verdict;
-use crate::model::stream::Coverage;
+use engine::report::Verdict;
+use events::stream::Coverage;
 
 const INDENT: usize = 10;
 
@@ -58,7 +58,7 @@ impl Account {
                 line(out, FAINT, remedy, advice)?;
                 // Never wrapped, so that they can be copied.
                 let show =
-                    |it: &String| writeln!(out, "{:INDENT$}{}", "", crate::text::printable(it));
+                    |it: &String| writeln!(out, "{:INDENT$}{}", "", events::text::printable(it));
                 commands.iter().try_for_each(show)?;
             }
         }

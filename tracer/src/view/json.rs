@@ -7,10 +7,10 @@ use serde::Serialize;
 
 use super::summary::{Blame, Counts, Inconclusive};
 use super::{Summary, View, search_path};
-use crate::model::report::{Report, Verdict, as_date};
-use crate::model::stream::Coverage;
-use crate::model::{Protocol, Start, Timestamp};
-use crate::text::{has_active, is_active};
+use engine::report::{Report, Verdict, as_date};
+use events::stream::Coverage;
+use events::{Protocol, Start, Timestamp};
+use events::text::{has_active, is_active};
 
 /// Fields are added without a new version.
 const JSON_VERSION: u32 = 1;
@@ -141,7 +141,7 @@ mod tests {
             let mut line = Vec::new();
             super::write_line(&mut line, &text).unwrap();
             let line = String::from_utf8(line).unwrap();
-            assert_eq!(crate::text::printable(line.trim_end()), line.trim_end());
+            assert_eq!(events::text::printable(line.trim_end()), line.trim_end());
             assert_eq!(serde_json::from_str::<String>(&line).unwrap(), text);
         }
     }

@@ -8,10 +8,10 @@ use serde::Serialize;
 use super::json::write_line;
 use super::terminal::Page;
 use super::terminal::page::{BOLD, FAINT, length, verdict_style};
-use crate::model::Protocol;
-use crate::model::report::Verdict;
+use events::Protocol;
+use engine::report::Verdict;
 use crate::probe::{Attempt, Outcome, Results, Round, Row};
-use crate::text::printable;
+use events::text::printable;
 
 /// Wide enough for `not permitted` and for `NXDOMAIN 12 ms`.
 const CELL: usize = 16;

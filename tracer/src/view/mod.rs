@@ -2,6 +2,7 @@
 
 mod clock;
 pub mod doctor;
+mod every;
 pub mod html;
 pub mod json;
 pub mod matrix;
@@ -12,14 +13,15 @@ pub mod terminal;
 
 use std::io::{self, Write};
 
+pub use every::in_every_view;
 pub use json::Json;
 pub use status::StatusLine;
 pub use summary::{Counts, Inconclusive, Summary};
 pub use terminal::Terminal;
 
-use crate::model::Start;
-use crate::model::flow::FlowId;
-use crate::model::report::Report;
+use events::Start;
+use engine::FlowId;
+use engine::report::Report;
 
 /// A form in which results are written as they come.
 pub trait View {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use compact_str::CompactString;
 use serde::Serialize;
 
-use crate::model::Timestamp;
-use crate::model::report::Report;
+use events::Timestamp;
+use engine::report::Report;
 
 const MOST_MISSES: usize = 512;
 const LONGEST_LOOKUP: Duration = Duration::from_secs(10);

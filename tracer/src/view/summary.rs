@@ -8,8 +8,8 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use super::search_path::SearchPaths;
-use crate::model::Protocol;
-use crate::model::report::{Report, Verdict};
+use events::Protocol;
+use engine::report::{Report, Verdict};
 
 /// Further targets, and a target's further backends, are counted by cause alone.
 const MOST_TARGETS: usize = 4096;

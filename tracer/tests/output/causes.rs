@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::fs;
 
-use svctrace::diagnose::{FAMILIES, causes};
+use engine::{FAMILIES, causes};
 
 use super::{in_package, svctrace};
 

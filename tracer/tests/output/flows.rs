@@ -2,11 +2,11 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use svctrace::analysis::{Analysis, Options, Update};
-use svctrace::model::report::{Report, Verdict};
-use svctrace::model::stream::Loss;
-use svctrace::model::{Entry, Event, Record};
-use svctrace::recording::{Progress, Replay};
+use engine::{Analysis, Options, Update};
+use engine::report::{Report, Verdict};
+use events::stream::Loss;
+use events::{Entry, Event, Record};
+use events::recording::{Progress, Replay};
 
 use super::build::{EPOCH, MILLI, SECOND, answer, entry, query, seen, start, tcp};
 use super::terminal::fixtures;

@@ -4,8 +4,8 @@ use std::io::{Cursor, Read};
 
 use proptest::prelude::*;
 use proptest::sample::Index;
-use svctrace::model::{Packet, Record};
-use svctrace::recording::Reader;
+use events::{Packet, Record};
+use events::recording::Reader;
 
 use crate::build::*;
 use crate::round_trip::any_stream;
@@ -67,7 +67,7 @@ fn an_oversized_block_is_refused_before_it_is_read() {
 
 #[test]
 fn an_observation_of_an_unknown_kind_counts_as_lost() {
-    let packet = seen(svctrace::model::Event::Flood, query("10.0.0.1:9", "10.0.0.2:53", 1, 64));
+    let packet = seen(events::Event::Flood, query("10.0.0.1:9", "10.0.0.2:53", 1, 64));
     let file = record(&[start("a"), packet, Record::End].map(|record| entry(EPOCH, record)));
     let (entries, warnings) = read(&replaced(file, b"Flood", b"Later")).unwrap();
     assert!(matches!(&entries[1].record, Record::Loss(loss) if loss.events == 1));

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::Value;
-use svctrace::model::{Entry, Record};
-use svctrace::text::printable;
+use events::{Entry, Record};
+use events::text::printable;
 use tempfile::TempDir;
 
 use crate::browser::Browser;

@@ -6,8 +6,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use serde_json::Value;
-use svctrace::model::{Entry, Observation, Record};
-use svctrace::recording::Writer;
+use events::{Entry, Observation, Record};
+use events::recording::Writer;
 
 use crate::build::*;
 use crate::command::run;

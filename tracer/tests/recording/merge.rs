@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use proptest::prelude::*;
-use svctrace::model::stream::ClockShift;
-use svctrace::model::{Entry, Record};
-use svctrace::recording::{Progress, Replay};
+use events::stream::ClockShift;
+use events::{Entry, Record};
+use events::recording::{Progress, Replay};
 
 use crate::build::*;
 use crate::seeded;

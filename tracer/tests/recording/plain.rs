@@ -1,6 +1,6 @@
 //! Other programs' captures become the same stream.
 
-use svctrace::model::{Event, Record};
+use events::{Event, Record};
 
 use crate::build::*;
 

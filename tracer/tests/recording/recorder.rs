@@ -4,8 +4,8 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use svctrace::model::{Answer, Entry, Event, Fact, NodeId, Query, Record};
-use svctrace::recording::{
+use events::{Answer, Entry, Event, Fact, NodeId, Query, Record};
+use events::recording::{
     Keep, Membership, Progress, Recorder, RecorderOptions, Replay, SMALLEST_CAP, older_part,
 };
 use tempfile::TempDir;

@@ -9,14 +9,14 @@ use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
 use proptest::sample::select;
-use svctrace::model::observation::ChecksumState::*;
-use svctrace::model::observation::ConntrackState::*;
-use svctrace::model::observation::{Conntrack, Delivery, Drop, Ethernet, Mac, Tracking};
-use svctrace::model::stream::Loss;
-use svctrace::model::{
+use events::observation::ChecksumState::*;
+use events::observation::ConntrackState::*;
+use events::observation::{Conntrack, Delivery, Drop, Ethernet, Mac, Tracking};
+use events::stream::Loss;
+use events::{
     Answer, Device, Entry, Event, Fact, NodeId, Observation, Query, Record, Timestamp, Tuple,
 };
-use svctrace::recording::{Writer, create_private};
+use events::recording::{Writer, create_private};
 
 use crate::build::*;
 use crate::seeded;

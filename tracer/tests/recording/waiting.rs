@@ -31,7 +31,7 @@ fn a_lookup_that_is_answered_after_a_retry_or_after_eight_seconds_is_slow() {
 fn a_request_that_is_answered_after_eight_seconds_is_ok() {
     let server = "10.0.0.2:80";
     let mut accepted = tcp(server, CLIENT, 500, Some(8), b"");
-    accepted[20 + 13] |= svctrace::model::packet::Tcp::SYN;
+    accepted[20 + 13] |= events::packet::Tcp::SYN;
     let packets = vec![
         (0, tcp(CLIENT, server, 7, None, b"")),
         (1, accepted),

@@ -2,8 +2,8 @@
 
 use ipnet::IpNet;
 
-use crate::model::link::Link;
-use crate::model::packet::DNS_PORT;
+use events::link::Link;
+use events::packet::DNS_PORT;
 use crate::node::{Namespaces, links, sockets};
 
 const FEW_VETHS: usize = 8;

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use aya::maps::{MapError, MapInfo};
 use aya::programs::ProgramFd;
 
-use crate::node::netlink::{Attributes, DUMP, Netlink, put, put_nested, put_string};
+use netlink::{Attributes, DUMP, Netlink, put, put_nested, put_string};
 use crate::node::rtnetlink::{open, u32_at};
 use crate::node::tc::{
     CLSACT, CLSACT_EGRESS, CLSACT_INGRESS, HEADER, TCA_BPF_NAME, clsact_devices, header,

@@ -20,9 +20,9 @@ use ipnet::IpNet;
 
 use self::choice::Choice;
 use super::probes::{explain, find, miss};
-use crate::model::link::Link;
-use crate::model::observation::MARKED_PROGRAMS;
-use crate::model::stream::Coverage;
+use events::link::Link;
+use events::observation::MARKED_PROGRAMS;
+use events::stream::Coverage;
 use crate::node::{Namespaces, links};
 
 const MOST_DEVICES: usize = 32;

@@ -11,12 +11,12 @@ use crate::cli::live::{LAST_FINDINGS, coverage_in_words};
 use crate::cli::say;
 use crate::cli::session::Session;
 use crate::cli::signals::Stop;
-use crate::flow::judge::SETTLE;
+use engine::SETTLE;
 use crate::kube::Cluster;
-use crate::model::blind_spot::BlindSpot;
-use crate::model::select::Selection;
-use crate::model::{Entry, Fact, NodeId, Record, Start, Timestamp};
-use crate::recording::{LiveItem, LiveMerge};
+use events::blind_spot::BlindSpot;
+use events::select::Selection;
+use events::{Entry, Fact, NodeId, Record, Start, Timestamp};
+use events::recording::{LiveItem, LiveMerge};
 use crate::remote::{Fleet, News, Orders};
 
 const RECHECK: Duration = Duration::from_secs(2);

@@ -11,7 +11,7 @@ use self::merged::Merged;
 use super::args::{self, Output, Select};
 use super::session::Session;
 use super::{Outcome, api, record, say, until};
-use crate::analysis::DEFAULT_TIMEOUT;
+use engine::DEFAULT_TIMEOUT;
 use crate::remote::{DEFAULT_IMAGE, Orders, PodOptions};
 
 /// With no COMMAND, the trace begins this long after the first node has, without the slow ones.

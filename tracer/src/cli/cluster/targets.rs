@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail, ensure};
 
 use crate::kube::Index;
-use crate::model::select::Selection;
+use events::select::Selection;
 use crate::view::counted;
 
 /// More privileged pods than this are not started unasked.

@@ -11,9 +11,9 @@ use anyhow::{Context, Result, bail, ensure};
 pub use self::recording::Recording;
 use super::args::Output;
 use super::{report, say};
-use crate::analysis::DEFAULT_TIMEOUT;
-use crate::model::select::Selection;
-use crate::recording::{
+use engine::DEFAULT_TIMEOUT;
+use events::select::Selection;
+use events::recording::{
     Existing, Keep, Moved, RecorderOptions, SMALLEST_CAP, check_creatable, is_same_file,
     is_same_output, older_part,
 };

@@ -7,11 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::{STDOUT, tell_of_move};
-use crate::analysis::{Placement, Update};
-use crate::model::select::Selection;
-use crate::model::trip::Role;
-use crate::model::{Entry, Record};
-use crate::recording::{Keep, Membership, Recorder, RecorderOptions, is_same_output};
+use engine::{Placement, Update};
+use events::select::Selection;
+use events::trip::Role;
+use events::{Entry, Record};
+use events::recording::{Keep, Membership, Recorder, RecorderOptions, is_same_output};
 
 pub struct Recording {
     recorder: Recorder,

@@ -6,9 +6,9 @@ use std::net::{IpAddr, SocketAddr};
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
 use super::Found;
-use crate::model::Protocol;
-use crate::model::socket::Socket;
-use crate::node::netlink::{Attributes, DUMP, Netlink};
+use events::Protocol;
+use events::socket::Socket;
+use netlink::{Attributes, DUMP, Netlink};
 use crate::node::rtnetlink::{family, field, u32_at};
 
 // From linux/sock_diag.h and linux/inet_diag.h.

@@ -9,8 +9,8 @@ mod proc_net;
 use std::io;
 
 use super::modules::is_in_kernel;
-use crate::model::Protocol;
-use crate::model::socket::Socket;
+use events::Protocol;
+use events::socket::Socket;
 
 /// A socket that has no owner yet, and its inode.
 pub type Found = (Socket, u64);

@@ -5,8 +5,8 @@ use std::io::{self, BufRead, BufReader};
 use std::net::SocketAddr;
 
 use super::Found;
-use crate::model::Protocol;
-use crate::model::socket::Socket;
+use events::Protocol;
+use events::socket::Socket;
 use crate::node::rtnetlink::parse_address;
 
 const SYN_RECV: &str = "03";

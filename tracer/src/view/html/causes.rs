@@ -7,7 +7,7 @@ use maud::{Markup, html};
 
 use super::flow::{self, end, target};
 use super::{text, verdict};
-use crate::model::report::{Report, Verdict};
+use engine::report::{Report, Verdict};
 use crate::view::summary::Blame;
 use crate::view::{Summary, counted};
 

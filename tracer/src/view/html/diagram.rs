@@ -10,8 +10,8 @@ use maud::{Markup, html};
 use super::flow::address;
 use super::lanes::{Lanes, is_arrival};
 use super::text;
-use crate::model::Protocol;
-use crate::model::report::{Report, Step, StepKind};
+use events::Protocol;
+use engine::report::{Report, Step, StepKind};
 use crate::view::counted;
 
 /// Of a longer flow, the packets around its fault are shown as well.

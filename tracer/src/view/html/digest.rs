@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::report::{Report, Verdict};
-use crate::model::{Entry, NodeId, Record, Start, Timestamp};
+use engine::report::{Report, Verdict};
+use events::{Entry, NodeId, Record, Start, Timestamp};
 
 /// Examples of each outcome that are taken as they come.
 const FIRST_EXAMPLES: usize = 3;

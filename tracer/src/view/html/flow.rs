@@ -6,8 +6,8 @@ use maud::{Markup, html};
 
 use super::diagram::diagram;
 use super::{prose, text, verdict};
-use crate::model::Protocol;
-use crate::model::report::{Finding, Report};
+use events::Protocol;
+use engine::report::{Finding, Report};
 
 pub fn flow(report: &Report, open: bool) -> Markup {
     let protocol = report.protocol;

@@ -1,6 +1,6 @@
 //! Sorts a flow's steps into lanes: its two ends, and each node, bridge and tunnel between.
 
-use crate::model::report::{Report, Step, StepKind};
+use engine::report::{Report, Step, StepKind};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part<'a> {

@@ -12,8 +12,8 @@ use maud::{Markup, Render};
 pub use digest::Digest;
 pub use page::page;
 
-use crate::model::report::Verdict;
-use crate::text::printable;
+use engine::report::Verdict;
+use events::text::printable;
 
 /// Other people's text. The template escapes markup; this spells out what would reorder a line.
 fn text(text: &str) -> Markup {

@@ -6,9 +6,9 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::digest::Digest;
 use super::{causes, flow, text, verdict};
-use crate::model::blind_spot::BlindSpot;
-use crate::model::report::{Report, Verdict};
-use crate::model::{Start, Timestamp};
+use events::blind_spot::BlindSpot;
+use engine::report::{Report, Verdict};
+use events::{Start, Timestamp};
 use crate::view::summary::Counts;
 use crate::view::{Summary, clock, counted};
 

@@ -2,11 +2,11 @@
 
 use std::io::{self, Write};
 
-use super::brief::{self, Detail};
+use super::one_line::{self, Detail};
 use super::page::{BOLD, FAINT, Page, length, verdict_style};
 use super::timeline;
-use crate::model::report::{Finding, Report};
-use crate::text::printable;
+use engine::report::{Finding, Report};
+use events::text::printable;
 
 const MARGIN: usize = 6;
 
@@ -18,10 +18,10 @@ pub fn write(
 ) -> io::Result<()> {
     let Some(root) = report.findings.first() else { return Ok(()) };
     heading(out, page, report, root)?;
-    let ends = printable(&brief::ends(report, Detail::All))
+    let ends = printable(&one_line::ends(report, Detail::All))
         .replace(" → ", "\n→ ")
         .replace(" via ", "\nvia ");
-    let question = format!(" {}", brief::question(report));
+    let question = format!(" {}", one_line::question(report));
     let mut lines: Vec<String> = Vec::new();
     for part in ends.split('\n').chain([question.trim_end()]).filter(|part| !part.is_empty()) {
         match lines.last_mut() {
@@ -37,7 +37,7 @@ pub fn write(
 }
 
 fn heading(out: &mut dyn Write, page: Page, report: &Report, root: &Finding) -> io::Result<()> {
-    let (label, headline) = (brief::label(report.verdict), printable(&root.headline));
+    let (label, headline) = (one_line::label(report.verdict), printable(&root.headline));
     let lead = format!("{}  ", page.paint(verdict_style(report.verdict), label));
     let (indent, tag) = (label.len() + 2, format!("{}, {}", root.cause, root.certainty.name()));
     match page.width().checked_sub(indent + length(&headline) + tag.len()).filter(|&gap| gap >= 2) {

@@ -1,6 +1,6 @@
 //! Results for a person: the verdict first, and one line for whatever is not news.
 
-mod brief;
+mod one_line;
 mod finding;
 pub mod page;
 mod timeline;
@@ -13,9 +13,9 @@ use foldhash::{HashMap, HashSet};
 pub use page::Page;
 
 use super::{Summary, View};
-use crate::model::Start;
-use crate::model::flow::FlowId;
-use crate::model::report::{Report, Verdict};
+use events::Start;
+use engine::FlowId;
+use engine::report::{Report, Verdict};
 
 /// A scan would otherwise fill the screen with one explanation for each port.
 const MOST_OF_A_CAUSE: u32 = 20;
@@ -70,7 +70,7 @@ impl Terminal {
         if is_news {
             return finding::write(out, self.page, report, self.timelines);
         }
-        brief::write(out, self.page, report, None)?;
+        one_line::write(out, self.page, report, None)?;
         if self.timelines { timeline::write(out, self.page, report, true) } else { Ok(()) }
     }
 }
@@ -99,7 +99,7 @@ impl View for Terminal {
             return Ok(());
         }
         self.separate(out, false)?;
-        brief::write_waiting(out, self.page, report)
+        one_line::write_waiting(out, self.page, report)
     }
 
     fn withdraw(&mut self, id: FlowId) {
@@ -114,7 +114,7 @@ impl View for Terminal {
                 self.separate(out, false)?;
                 let remark =
                     if report.retries > 0 { "a retry got through" } else { "it worked after all" };
-                brief::write(out, self.page, report, Some(remark))
+                one_line::write(out, self.page, report, Some(remark))
             }
             (None, Verdict::Ok | Verdict::Unknown) if self.hide_healthy => Ok(()),
             _ => self.show(out, report),

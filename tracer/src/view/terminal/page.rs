@@ -5,8 +5,8 @@ use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
 
-use crate::model::report::Verdict;
-use crate::text::printable;
+use engine::report::Verdict;
+use events::text::printable;
 
 const NARROWEST: usize = 60;
 /// Longer lines of prose are hard to read, however wide the terminal.

@@ -2,10 +2,10 @@
 
 use std::io::{self, Write};
 
-use super::brief::{address, span};
+use super::one_line::{address, span};
 use super::page::{FAINT, Page, length, verdict_style};
-use crate::model::report::{Report, Step, StepKind, Verdict};
-use crate::text::printable;
+use engine::report::{Report, Step, StepKind, Verdict};
+use events::text::printable;
 
 /// Unless every packet is asked for, this many are shown at the start and around the fault.
 const OPENING: usize = 2;

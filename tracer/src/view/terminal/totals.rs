@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use super::brief::span;
+use super::one_line::span;
 use super::page::Page;
-use crate::model::Protocol;
+use events::Protocol;
 use crate::view::search_path::Waste;
 use crate::view::summary::{Blame, Share};
 use crate::view::{Summary, counted};

@@ -1,0 +1,268 @@
+//! Looks at one flow: judges it, has it diagnosed, and reports it when the time has come.
+
+use std::hash::BuildHasher;
+use std::mem::replace;
+use std::time::Duration;
+
+use super::loss::EVENTS_LOST;
+use super::overload::{MOST_FLOWS, NO_ROOM};
+use super::{Analysis, Update};
+use crate::explain::{FlowSummary, Wanted, question_hash};
+use crate::track::Purpose;
+use crate::locate::{self, Clock, Outcome};
+use crate::track::flow::FlowId;
+use crate::report::{Report, Verdict};
+use crate::track::trip::Trip;
+use events::{Protocol, Timestamp};
+
+/// How long a flow waits for one round of facts, and for how many rounds.
+const FACT_PATIENCE: Duration = Duration::from_secs(3);
+const MOST_ROUNDS: u8 = 40;
+/// A long one-way stream would otherwise have the node read every second.
+const LONGEST_CHECK_INTERVAL: Duration = Duration::from_secs(60);
+/// A failed flow's retries go on for long, with gaps that double.
+const LINGER_FAILED: Duration = Duration::from_secs(70);
+const LINGER_TCP: Duration = Duration::from_secs(2);
+const LINGER: Duration = Duration::from_millis(300);
+/// Resolvers give up on a question within this long.
+const LAST_RETRY: Duration = Duration::from_secs(30);
+
+impl Analysis {
+    pub(super) fn note_in_history(&mut self, id: FlowId) {
+        let Some(state) = self.states.get_mut(&id) else { return };
+        // A recording leaves out what the selectors do, and must give the same findings.
+        let is_recorded = state.selected || self.options.selection.is_default();
+        if state.noted == Some(true) || state.linger.is_some() || !is_recorded {
+            return;
+        }
+        let summary = self.tracker.flow(id).and_then(FlowSummary::of);
+        if let Some(summary) = summary.filter(|summary| state.noted != Some(summary.was_answered)) {
+            state.noted = Some(summary.was_answered);
+            self.history.note(summary);
+        }
+    }
+
+    pub(super) fn review(&mut self, id: FlowId, now: Timestamp) {
+        let Some(mut outcome) = self.outcome(id, now, false) else { return self.forget(id) };
+        if outcome.is_waiting && self.backlog.is_crowded() && self.shelve(id, now) {
+            return;
+        }
+        if let Some(wanted) = self.try_suspect(id, &mut outcome) {
+            if self.waits_for(id, wanted, now) {
+                return self.put_off(id, now + Duration::from_nanos(1));
+            }
+            let age = self.tracker.flow(id).map(|flow| now - flow.began()).unwrap_or_default();
+            if let Some(state) =
+                self.states.get_mut(&id).filter(|_| outcome.verdict != Verdict::Failed)
+            {
+                state.next_check_at = now + (age / 4).min(LONGEST_CHECK_INTERVAL);
+            }
+        }
+        let Some(state) = self.states.get_mut(&id) else { return };
+        (state.is_waiting, state.is_troubled) = (outcome.is_waiting, outcome.verdict.is_troubled());
+        state.is_overdue = outcome.is_overdue;
+        let is_early = outcome.is_evident && !state.was_shown;
+        let is_newly_waiting = outcome.is_overdue && !state.was_shown_waiting;
+        let lacks_finding = outcome.verdict == Verdict::Degraded && state.finding.is_none();
+        if outcome.is_overdue {
+            self.tracker.expire(id);
+        }
+        if self.select_by_name(id, &outcome).is_some_and(|wanted| self.waits_for(id, wanted, now)) {
+            return self.put_off(id, now + Duration::from_nanos(1));
+        }
+        if !self.is_reported(id, &outcome) {
+            return match outcome.until {
+                Some(until) => self.put_off(id, until),
+                None => self.close(id, now, &outcome, Update::Unselected(id)),
+            };
+        }
+        let has_news = is_early || is_newly_waiting || lacks_finding;
+        if let Some(until) = outcome.until.filter(|_| !has_news) {
+            return self.put_off(id, until);
+        }
+        let Some(report) = self.report_or_ask(id, &outcome, now) else {
+            return self.put_off(id, now + Duration::from_nanos(1));
+        };
+        let Some(until) = outcome.until else {
+            let update = self.unless_repeat(id, report, now);
+            return self.close(id, now, &outcome, update);
+        };
+        self.tell_so_far(id, &outcome, report, now);
+        self.put_off(id, until);
+    }
+
+    /// Shows a failure or a wait before the verdict is final, and keeps a finding that will last.
+    fn tell_so_far(&mut self, id: FlowId, outcome: &Outcome, report: Box<Report>, now: Timestamp) {
+        let is_repeat = outcome.is_overdue && self.is_repeat(id, &report, now);
+        if outcome.is_overdue && outcome.verdict == Verdict::Failed {
+            self.bear_witness(id, Some(&report));
+        }
+        let about = self
+            .troubled_trip(id, outcome)
+            .map(Trip::began)
+            .zip(outcome.trouble.map(|it| it.kind));
+        let Some(state) = self.states.get_mut(&id) else { return };
+        if outcome.is_overdue || !outcome.is_evident {
+            state.finding = about.zip(report.findings.first().cloned().map(Box::new));
+        }
+        if outcome.is_overdue && !replace(&mut state.was_shown_waiting, true) && !is_repeat {
+            self.updates.push_back(Update::Waiting(report.clone()));
+        }
+        if outcome.is_evident && !replace(&mut state.was_shown, true) && !is_repeat {
+            self.updates.push_back(Update::Early(report));
+        }
+    }
+
+    /// Concludes the flow with what is known. `note` says why, if its verdict is then unknown.
+    pub(super) fn end_flow(&mut self, id: FlowId, now: Timestamp, note: Option<&'static str>) {
+        self.note_in_history(id);
+        if let Some(mut outcome) = self.outcome(id, now, true) {
+            self.try_suspect(id, &mut outcome);
+            self.select_by_name(id, &outcome);
+            if matches!(outcome.note, Some(locate::ENDED_AFTER | locate::STILL_WAITING)) {
+                outcome.note = note.or(outcome.note);
+            }
+            let report =
+                self.is_reported(id, &outcome).then(|| self.report(id, &outcome, true).0).flatten();
+            let update =
+                report.map_or(Update::Unselected(id), |report| self.unless_repeat(id, report, now));
+            self.conclude(id, &outcome, update);
+        }
+        self.forget(id);
+    }
+
+    pub(super) fn ask_for_ending(&mut self, id: FlowId, now: Timestamp) {
+        self.note_in_history(id);
+        let Some(mut outcome) = self.outcome(id, now, true) else { return };
+        let for_suspect = self.try_suspect(id, &mut outcome);
+        let for_names = self.select_by_name(id, &outcome);
+        let for_report = self.is_reported(id, &outcome).then(|| self.report(id, &outcome, false).1);
+        let needed = [for_suspect, for_names, for_report]
+            .into_iter()
+            .flatten()
+            .flat_map(|wanted| wanted.needed);
+        needed.for_each(|query| self.queries.ask(query));
+    }
+
+    /// `None` for a flow that has been reported already.
+    pub(super) fn outcome(&self, id: FlowId, now: Timestamp, is_ending: bool) -> Option<Outcome> {
+        self.states.get(&id).filter(|state| state.linger.is_none())?;
+        let flow = self.tracker.flow(id)?;
+        let clock = Clock { now, timeout: self.options.timeout, is_ending };
+        let mut outcome = locate::judge(flow, self.tracker.purpose(id), clock);
+        self.losses.discount(flow, &mut outcome);
+        Some(outcome)
+    }
+
+    fn is_reported(&self, id: FlowId, outcome: &Outcome) -> bool {
+        let is_wanted = self.states.get(&id).is_some_and(|state| state.selected || state.was_shown)
+            || (self.options.selection.is_default() && outcome.verdict.is_troubled());
+        is_wanted && self.tracker.purpose(id) != Some(Purpose::Broadcast)
+    }
+
+    pub(super) fn troubled_trip(&self, id: FlowId, outcome: &Outcome) -> Option<&Trip> {
+        self.tracker.flow(id)?.trips.get(outcome.trouble?.trip)
+    }
+
+    fn report_or_ask(
+        &mut self,
+        id: FlowId,
+        outcome: &Outcome,
+        now: Timestamp,
+    ) -> Option<Box<Report>> {
+        let (report, wanted) = self.report(id, outcome, false);
+        if self.waits_for(id, wanted, now) {
+            return None;
+        }
+        report.or_else(|| self.report(id, outcome, true).0)
+    }
+
+    /// Asks for the facts. Returns whether some are needed, and are still worth waiting for.
+    fn waits_for(&mut self, id: FlowId, Wanted { needed, aging }: Wanted, now: Timestamp) -> bool {
+        let which = foldhash::quality::FixedState::default().hash_one(&needed);
+        let (is_complete, needs_api) =
+            (needed.is_empty(), needed.iter().any(|it| it.1.is_for_api()));
+        needed.into_iter().chain(aging).for_each(|query| self.queries.ask(query));
+        let Some(state) = self.states.get_mut(&id) else { return false };
+        let (since, _, rounds) = match state.asked.take() {
+            _ if is_complete => return false,
+            Some(asked) if asked.1 == which => asked,
+            earlier => (now, which, earlier.map_or(0, |(.., rounds)| rounds) + 1),
+        };
+        let since = if needs_api { since.max(self.api_ready_at) } else { since };
+        let waits = now - since < FACT_PATIENCE && rounds < MOST_ROUNDS;
+        if waits {
+            (state.asked, state.is_waiting) = (Some((since, which, rounds)), true);
+        }
+        waits
+    }
+
+    fn unless_repeat(&mut self, id: FlowId, report: Box<Report>, now: Timestamp) -> Update {
+        if self.is_repeat(id, &report, now) {
+            Update::Unselected(id)
+        } else {
+            Update::Final(report)
+        }
+    }
+
+    /// A retry that comes after its question has been reported as failed, and fails the same way,
+    /// is not news.
+    fn is_repeat(&mut self, id: FlowId, report: &Report, now: Timestamp) -> bool {
+        let failure = report.findings.first().filter(|_| report.verdict == Verdict::Failed);
+        let key = self.tracker.flow(id).filter(|_| failure.is_some()).and_then(|flow| {
+            let asked = (
+                report.client.ip(),
+                report.target,
+                flow.origin().packet.dns()?.id,
+                question_hash(flow)?,
+            );
+            Some(foldhash::quality::FixedState::default().hash_one(asked))
+        });
+        let Some((key, cause)) = key.zip(failure.map(|finding| finding.cause)) else {
+            return false;
+        };
+        let is_repeat = |&(earlier, began): &(&str, Timestamp)| {
+            earlier == cause && (self.options.timeout..LAST_RETRY).contains(&(report.time - began))
+        };
+        if self.given_up.get(&key).is_some_and(is_repeat) {
+            return true;
+        }
+        if now - report.time >= self.options.timeout && self.given_up.len() < MOST_FLOWS {
+            self.given_up.insert(key, (cause, report.time));
+        }
+        false
+    }
+
+    /// Gives the flow's last update.
+    fn conclude(&mut self, id: FlowId, outcome: &Outcome, update: Update) {
+        self.bear_witness(
+            id,
+            if let Update::Final(report) = &update { Some(report) } else { None },
+        );
+        if self.states.get(&id).is_some_and(|state| self.may_report(state)) {
+            self.tally.concluded += 1;
+            self.tally.unjudged += u64::from(matches!(outcome.note, Some(EVENTS_LOST | NO_ROOM)));
+        }
+        self.updates.push_back(update);
+    }
+
+    fn close(&mut self, id: FlowId, now: Timestamp, outcome: &Outcome, update: Update) {
+        let is_tcp = self.tracker.flow(id).is_some_and(|flow| flow.protocol == Protocol::Tcp);
+        let Some(state) = self.states.get_mut(&id) else { return };
+        let linger = match &update {
+            Update::Final(report) if report.verdict == Verdict::Failed => LINGER_FAILED,
+            _ if is_tcp => LINGER_TCP,
+            _ => LINGER,
+        };
+        (state.linger, state.is_waiting, state.is_troubled) =
+            (Some(linger), false, linger == LINGER_FAILED);
+        self.conclude(id, outcome, update);
+        self.tracker.close(id);
+        self.put_off(id, now + linger);
+    }
+
+    pub(super) fn forget(&mut self, id: FlowId) {
+        self.states.remove(&id);
+        self.tracker.remove(id);
+    }
+}

@@ -1,0 +1,375 @@
+//! Turns the stream into reports. The same stream always gives the same reports, live or replayed.
+//!
+//! Each flow has a time at which it is next looked at, on the clock of the node nearest its
+//! client. A flow whose report needs facts asks for them and is looked at again at the next tick.
+
+mod backlog;
+mod by_name;
+mod conclude;
+mod loss;
+mod overload;
+mod queries;
+mod report;
+mod stub;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use self::overload::{MOST_FLOWS, MOST_SIGHTINGS};
+use crate::explain::{FactStore, History, NodeRecord, Nodes};
+use crate::locate::{Clock, SETTLE};
+use crate::track::{Selector, Tracker};
+use crate::track::flow::{Flow, FlowId, BreakKind};
+use crate::report::{Finding, Report};
+use events::select::Selection;
+use crate::track::trip::{Role, Sighting};
+use events::{Entry, NodeId, Observation, Packet, Query, Record, Timestamp};
+
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
+/// Beyond the timeout, a flow is diagnosed within this long of its trouble.
+const FACT_LIFETIME: Duration = Duration::from_secs(90);
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub selection: Selection,
+    pub timeout: Duration,
+    /// Give healthy flows a timeline too.
+    pub timelines: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { selection: Selection::default(), timeout: DEFAULT_TIMEOUT, timelines: true }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Update {
+    /// The flow has failed so far; a retry may still get through.
+    Early(Box<Report>),
+    /// The timeout has passed, and the flow's verdict waits for its answer or its end.
+    Waiting(Box<Report>),
+    /// It has given up its timeline, and will have a summary report if it is one to report.
+    Shelved {
+        flow: FlowId,
+        is_wanted: bool,
+    },
+    /// It stays whole, and shelved flows will take its finding.
+    Witness(FlowId),
+    Final(Box<Report>),
+    /// The flow is over, and is not one to report.
+    Unselected(FlowId),
+}
+
+/// An observation's part in a flow.
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
+    pub flow: FlowId,
+    pub role: Role,
+    /// The selectors match the flow so far.
+    pub selected: bool,
+    /// No update will follow that says whether the flow is wanted.
+    pub is_decided: bool,
+    /// For a flow that is decided: it was reported as troubled, or may yet be.
+    pub is_troubled: bool,
+}
+
+/// How many of the flows that could have been reported have been concluded.
+#[derive(Clone, Copy, Default)]
+pub struct Tally {
+    pub concluded: u64,
+    /// Overload or lost events left these without a verdict.
+    pub unjudged: u64,
+}
+
+#[derive(Default)]
+struct FlowState {
+    node: NodeId,
+    due: Timestamp,
+    selected: bool,
+    /// Every selector holds but those of names, which are not known yet.
+    is_candidate: bool,
+    is_waiting: bool,
+    is_troubled: bool,
+    is_overdue: bool,
+    was_shown: bool,
+    was_shown_waiting: bool,
+    /// The key of the shelved flows that will take this one's finding.
+    witness_of: Option<u64>,
+    /// Nothing was proven against an unanswered datagram, so none before this time is tried.
+    next_check_at: Timestamp,
+    /// Whether the history knows the flow, and whether as an answered one.
+    noted: Option<bool>,
+    /// For a reported flow, how long it is kept after its last packet.
+    linger: Option<Duration>,
+    /// Since when it has been waiting for which facts, and for how many rounds of them.
+    asked: Option<(Timestamp, u64, u8)>,
+    /// A long flow's finding, made while the facts were fresh, with its packet's time and kind.
+    finding: Option<((Timestamp, BreakKind), Box<Finding>)>,
+}
+
+pub struct Analysis {
+    options: Options,
+    selector: Selector,
+    only: Box<dyn Fn(&Flow) -> bool>,
+    /// By when the API has given its first answers, if it ever does.
+    api_ready_at: Timestamp,
+    tracker: Tracker,
+    states: HashMap<FlowId, FlowState>,
+    due: HashMap<NodeId, BinaryHeap<Reverse<(Timestamp, FlowId)>>>,
+    nodes: Nodes,
+    facts: FactStore,
+    facts_pruned_at: Timestamp,
+    history: History,
+    losses: loss::Losses,
+    backlog: backlog::Backlog,
+    surge_checked_at: Timestamp,
+    tally: Tally,
+    queries: queries::Queries,
+    /// DNS questions that failed lately, whose further retries are not new flows.
+    given_up: HashMap<u64, (&'static str, Timestamp)>,
+    updates: VecDeque<Update>,
+    /// A tick whose shelved flows are still to be concluded. A whole outage can end at once, so
+    /// each becomes a report, which is far larger, only as it is taken.
+    shelf_clocks: Vec<(NodeId, Clock)>,
+    parsed: (Arc<Observation>, Option<Arc<Packet>>),
+}
+
+impl Analysis {
+    pub fn new(options: Options) -> Self {
+        Self {
+            selector: Selector::new(options.selection.clone()),
+            only: Box::new(|_| true),
+            api_ready_at: Timestamp::default(),
+            options,
+            tracker: Tracker::default(),
+            states: HashMap::default(),
+            due: HashMap::default(),
+            nodes: Nodes::new(),
+            facts: FactStore::default(),
+            facts_pruned_at: Timestamp::default(),
+            history: History::default(),
+            losses: loss::Losses::default(),
+            backlog: backlog::Backlog::default(),
+            surge_checked_at: Timestamp::default(),
+            tally: Tally::default(),
+            queries: queries::Queries::default(),
+            given_up: HashMap::default(),
+            updates: VecDeque::new(),
+            shelf_clocks: Vec::new(),
+            parsed: Default::default(),
+        }
+    }
+
+    /// Narrows the selectors by something that is not in the stream.
+    pub fn select_only(&mut self, is_wanted: impl Fn(&Flow) -> bool + 'static) {
+        self.only = Box::new(is_wanted);
+    }
+
+    pub fn push(&mut self, entry: &Entry) -> Option<Placement> {
+        let Entry { node, time, .. } = *entry;
+        match &entry.record {
+            Record::Observation(seen) => return self.observe(node, time, seen.clone()),
+            Record::Start(start) => {
+                if let Some(wait) = start.api_wait {
+                    self.api_ready_at = self.api_ready_at.max(time + wait);
+                    self.facts.expect_api();
+                }
+                let start = (**start).clone();
+                self.nodes.insert(
+                    node,
+                    NodeRecord { start, began: time, latest: time, has_seen_answer: false },
+                );
+            }
+            Record::Fact(fact) => {
+                self.queries.answered(node, &fact.query);
+                self.facts.add(node, time, fact);
+            }
+            Record::Loss(loss) => self.losses.add(time, loss),
+            Record::Tick => self.tick(node, time),
+            Record::End => {
+                self.tick(node, time);
+                for id in self.flows_of(node) {
+                    self.end_flow(id, time, None);
+                }
+                self.conclude_shelved(node, time, true);
+                self.due.remove(&node);
+            }
+        }
+        None
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.tally
+    }
+
+    pub fn stop_healthy_timelines(&mut self) {
+        self.options.timelines = false;
+    }
+
+    /// Take them all after each entry.
+    pub fn next_update(&mut self) -> Option<Update> {
+        self.updates.pop_front().or_else(|| self.conclude_next_stub())
+    }
+
+    /// The next question that a flow is waiting on. Its answer belongs in the stream.
+    pub fn next_query(&mut self) -> Option<(NodeId, Query)> {
+        self.queries.next()
+    }
+
+    /// One of those questions is for the Kubernetes API.
+    pub fn needs_api(&self) -> bool {
+        self.queries.any(Query::is_for_api)
+    }
+
+    /// Asks for what the open flows would need if the stream ended at `now`.
+    pub fn prepare_to_end(&mut self, node: NodeId, now: Timestamp) {
+        for id in self.flows_of(node) {
+            self.ask_for_ending(id, now);
+        }
+    }
+
+    /// The time of the node's latest tick.
+    pub fn now(&self, node: NodeId) -> Timestamp {
+        self.nodes.get(&node).map(|record| record.latest).unwrap_or_default()
+    }
+
+    /// Some flow that began by then, and may be reported, is unanswered and has not timed out yet.
+    pub fn is_waiting_for_flows_before(&self, time: Timestamp) -> bool {
+        self.backlog.is_waiting_for_flows_before(time)
+            || self.states.iter().any(|(&id, state)| {
+                state.is_waiting
+                    && self.may_report(state)
+                    && self.tracker.flow(id).is_some_and(|flow| flow.began() <= time)
+            })
+    }
+
+    fn may_report(&self, state: &FlowState) -> bool {
+        state.selected || state.is_candidate || self.options.selection.is_default()
+    }
+
+    fn flows_of(&self, node: NodeId) -> Vec<FlowId> {
+        let own = self.states.iter().filter(|(_, state)| state.node == node);
+        let mut ids: Vec<FlowId> = own.map(|(&id, _)| id).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    fn observe(
+        &mut self,
+        node: NodeId,
+        time: Timestamp,
+        seen: Arc<Observation>,
+    ) -> Option<Placement> {
+        let packet = self.parse(&seen)?;
+        let sighting = Sighting { node, time, seen, packet };
+        if let Some(placement) = self.backlog.take(&sighting) {
+            return Some(placement);
+        }
+        let placed = self.tracker.place(sighting)?;
+        let placement = |state: &FlowState| Placement {
+            flow: placed.flow,
+            role: placed.role,
+            selected: state.selected,
+            is_decided: state.linger.is_some(),
+            is_troubled: state.is_troubled,
+        };
+        if placed.role == Role::Reply
+            && let Some(record) = self.nodes.get_mut(&node).filter(|it| !it.has_seen_answer)
+        {
+            record.has_seen_answer = self.tracker.flow(placed.flow)?.first_request().is_some();
+        }
+        let state = self
+            .states
+            .entry(placed.flow)
+            .or_insert_with(|| FlowState { node, ..FlowState::default() });
+        if let Some(linger) = state.linger {
+            state.due = if state.is_troubled { time + linger } else { state.due };
+            return Some(placement(state));
+        }
+        let flow = || self.tracker.flow(placed.flow);
+        if !state.selected
+            && let Some(flow) = flow().filter(|flow| placed.has_new_addresses || flow.is_dns)
+        {
+            let matches = self.selector.selects(flow) && (self.only)(flow);
+            let has_names = self.options.selection.has_names();
+            (state.selected, state.is_candidate) = (matches && !has_names, matches && has_names);
+        }
+        let owner = if self.nodes.len() > 1 { flow()?.origin().node } else { node };
+        if placed.is_new_flow || state.due > time + SETTLE || state.node != owner {
+            (state.node, state.due) = (owner, time + SETTLE);
+            self.due.entry(owner).or_default().push(Reverse((state.due, placed.flow)));
+        }
+        state.is_waiting |= placed.is_new_flow;
+        let placement = placement(state);
+        if self.states.len() > MOST_FLOWS || self.tracker.sightings() > MOST_SIGHTINGS {
+            self.make_room(time);
+        }
+        Some(placement)
+    }
+
+    /// Most observations have the same bytes as the one before.
+    fn parse(&mut self, seen: &Arc<Observation>) -> Option<Arc<Packet>> {
+        let (earlier, packet) = &mut self.parsed;
+        let has_same_bytes =
+            std::ptr::eq(&*earlier.bytes, &*seen.bytes) || earlier.bytes == seen.bytes;
+        if earlier.length != seen.length || !has_same_bytes {
+            *earlier = seen.clone();
+            *packet = Packet::parse(&seen.bytes, seen.length).map(Arc::new);
+        }
+        packet.clone()
+    }
+
+    fn tick(&mut self, node: NodeId, time: Timestamp) {
+        let Some(record) = self.nodes.get_mut(&node) else { return };
+        record.latest = record.latest.max(time);
+        let now = record.latest;
+        let mut ripe = Vec::new();
+        let heap = self.due.entry(node).or_default();
+        while let Some(Reverse((due, id))) = heap.peek().copied().filter(|next| next.0.0 <= now) {
+            heap.pop();
+            match self.states.get(&id).filter(|state| state.node == node) {
+                Some(state) if state.due == due => ripe.push(id),
+                Some(state) if state.linger.is_some() && state.due > now => {
+                    heap.push(Reverse((state.due, id)))
+                }
+                Some(state) if state.linger.is_some() => ripe.push(id),
+                _ => {}
+            }
+        }
+        // A busy connection leaves an entry behind each time that it is put off.
+        if heap.len() > 4 * MOST_FLOWS {
+            let own = self.states.iter().filter(|(_, state)| state.node == node && state.due > now);
+            *heap = own.map(|(&id, state)| Reverse((state.due, id))).collect();
+        }
+        ripe.sort_unstable();
+        ripe.dedup();
+        // All first, so that flows which began together know of each other.
+        ripe.iter().for_each(|&id| self.note_in_history(id));
+        ripe.into_iter().for_each(|id| self.review(id, now));
+        self.conclude_shelved(node, now, false);
+        if now - self.surge_checked_at >= SETTLE {
+            self.surge_checked_at = now;
+            self.meet_surge(now);
+        }
+        if now - self.facts_pruned_at > FACT_LIFETIME / 4 {
+            self.facts_pruned_at = now;
+            let oldest = Timestamp(
+                now.0.saturating_sub((self.options.timeout + FACT_LIFETIME).as_nanos() as u64),
+            );
+            self.facts.forget_before(oldest);
+            self.given_up.retain(|_, (_, time)| *time >= oldest);
+        }
+    }
+
+    fn put_off(&mut self, id: FlowId, until: Timestamp) {
+        if let Some(state) = self.states.get_mut(&id) {
+            state.due = until;
+            self.due.entry(state.node).or_default().push(Reverse((until, id)));
+        }
+    }
+}

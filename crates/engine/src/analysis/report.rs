@@ -1,0 +1,128 @@
+//! Has a judged flow diagnosed, and puts its report together.
+
+use super::Analysis;
+use crate::explain::{self, Case, Facts, Names, Timeline, Wanted};
+use crate::locate::{self, Outcome};
+use crate::track::flow::{Flow, FlowId, Break};
+use events::packet::rcode_name;
+use crate::report::{Certainty, DnsExchange, Finding, Report, Verdict};
+use crate::track::trip::{Role, Trip};
+use events::{Entry, Record};
+
+impl Analysis {
+    fn diagnose(
+        &self,
+        flow: &Flow,
+        trouble: Break,
+        facts: &Facts,
+        is_last_chance: bool,
+    ) -> Option<Finding> {
+        let (trip, kind) = (flow.trips.get(trouble.trip)?, trouble.kind);
+        let (history, nodes, selector) = (&self.history, &self.nodes, &self.selector);
+        let timeout = self.options.timeout;
+        let case = Case { flow, trip, kind, facts, history, nodes, selector, timeout };
+        explain::diagnose(&case, is_last_chance).map(|it| self.losses.qualify(flow, it))
+    }
+
+    /// Fails the flow if its suspect packet has a proven cause. `None` if there is none to try.
+    pub(super) fn try_suspect(&self, id: FlowId, outcome: &mut Outcome) -> Option<Wanted> {
+        let (trouble, state) = (outcome.suspect?, self.states.get(&id)?);
+        let flow = self.tracker.flow(id)?;
+        let began = flow.trips.get(trouble.trip)?.began();
+        if began < state.next_check_at || !(state.selected || self.options.selection.is_default())
+        {
+            return None;
+        }
+        let facts = Facts::new(&self.facts, began);
+        let finding = self.diagnose(flow, trouble, &facts, true);
+        if finding.is_some_and(|finding| finding.certainty == Certainty::Proven) {
+            *outcome = Outcome::failed(trouble, None);
+        }
+        Some(facts.into_wanted())
+    }
+
+    /// No report while facts are missing, unless `is_last_chance`.
+    pub(super) fn report(
+        &self,
+        id: FlowId,
+        outcome: &Outcome,
+        is_last_chance: bool,
+    ) -> (Option<Box<Report>>, Wanted) {
+        let Some(flow) = self.tracker.flow(id) else { return (None, Wanted::default()) };
+        let trip = self.troubled_trip(id, outcome);
+        let facts = Facts::new(&self.facts, trip.map_or(flow.began(), Trip::began));
+        let names = Names::of(flow, &facts, trip.is_some());
+        let finding = trip.zip(outcome.trouble).and_then(|(trip, trouble)| {
+            let earlier = self.states.get(&id).and_then(|state| state.finding.as_ref());
+            if let Some((_, finding)) =
+                earlier.filter(|(about, _)| *about == (trip.began(), trouble.kind))
+            {
+                return Some((**finding).clone());
+            }
+            self.diagnose(flow, trouble, &facts, is_last_chance)
+        });
+        if facts.is_missing_some() && !is_last_chance {
+            return (None, facts.into_wanted());
+        }
+        let timeline = Timeline {
+            flow,
+            trouble: outcome.trouble,
+            names: &names,
+            store: &self.facts,
+            nodes: &self.nodes,
+        };
+        let was_delivered = outcome.note == Some(locate::ONE_WAY) && self.has_reached_its_host(flow);
+        let asked = flow.asked();
+        let report = Report {
+            id,
+            time: flow.began(),
+            protocol: flow.protocol,
+            client: asked.src,
+            target: asked.dst,
+            backend: flow.backend(),
+            client_name: names.client.map(Into::into),
+            service: names.service_name.map(Into::into),
+            backend_name: names.backend.map(Into::into),
+            dns: dns_exchange(flow),
+            latency: outcome.latency,
+            retries: flow.retries(),
+            verdict: if was_delivered { Verdict::Ok } else { outcome.verdict },
+            note: outcome.note.filter(|_| !was_delivered),
+            timeline: if self.options.timelines || trip.is_some() {
+                timeline.steps()
+            } else {
+                Vec::new()
+            },
+            findings: finding.into_iter().collect(),
+            culprit: trip.map(Trip::last).map(|at| Entry {
+                node: at.node,
+                time: at.time,
+                record: Record::Observation(at.seen.clone()),
+            }),
+        };
+        (Some(Box::new(report)), facts.into_wanted())
+    }
+
+    /// Where no probe sees sockets, a datagram that came to its address and was not dropped.
+    fn has_reached_its_host(&self, flow: &Flow) -> bool {
+        flow.trips_of(Role::Request).map(Trip::last).all(|last| {
+            let sees_drops =
+                self.nodes.get(&last.node).is_some_and(|node| node.start.coverage.has("kfree_skb"));
+            let owner = self
+                .facts
+                .namespace(last.place())
+                .and_then(|found| found.owner_of(last.tuple().dst.ip()));
+            sees_drops && last.is_receive() && owner.is_some()
+        })
+    }
+}
+
+fn dns_exchange(flow: &Flow) -> Option<DnsExchange> {
+    let question = flow.question.as_ref()?;
+    Some(DnsExchange {
+        name: question.name.clone(),
+        record_type: question.type_name(),
+        rcode: flow.answer.map(|(header, _)| rcode_name(header.rcode)),
+        truncated: flow.answer.is_some_and(|(header, _)| header.truncated),
+    })
+}

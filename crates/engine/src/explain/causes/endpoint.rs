@@ -1,0 +1,295 @@
+//! The network delivers, and the socket at the end is at fault.
+
+use std::net::SocketAddr;
+
+use super::prelude::*;
+use crate::locate::{is_answered, is_server_reset};
+use events::socket::Socket;
+
+/// Such as "0.0.0.0:53/udp of coredns (pid 812)".
+pub fn describe(socket: &Socket) -> String {
+    let owner = socket.owner.as_ref().map(|it| format!(" of {} (pid {})", it.name, it.pid));
+    format!("{}/{}{}", socket.local, socket.protocol, owner.unwrap_or_default())
+}
+
+fn takes(socket: &Socket, protocol: Protocol, address: SocketAddr) -> bool {
+    let own = socket.local.ip().to_canonical();
+    let is_wildcard = own.is_unspecified()
+        && (own.is_ipv4() == address.is_ipv4() || own.is_ipv6() && !socket.ipv6_only);
+    socket.protocol == protocol
+        && socket.local.port() == address.port()
+        && (own == address.ip() || is_wildcard)
+}
+
+/// The address of the socket that the packet is for, after any NAT in the socket's own namespace.
+fn destination(case: &Case, at: &Sighting) -> SocketAddr {
+    case.flow.unseen_translation(at).unwrap_or(at.tuple().dst)
+}
+
+/// The socket that the packet is for: a connected one before a listener.
+fn receiver<'a>(case: &Case<'a>, at: &Sighting, only_listener: bool) -> Option<&'a Socket> {
+    let (src, dst) = (at.tuple().src, destination(case, at));
+    let fitting = case
+        .sockets(at.place(), dst.port())?
+        .iter()
+        .filter(|it| takes(it, case.flow.protocol, dst));
+    let is_peer =
+        |peer: SocketAddr| (peer.ip().to_canonical(), peer.port()) == (src.ip(), src.port());
+    let connected = fitting.clone().find(|it| it.peer.is_some_and(is_peer) && it.owner.is_some());
+    connected
+        .filter(|_| !only_listener)
+        .or(fitting.filter(|it| it.peer.is_none()).max_by_key(|it| it.queued))
+}
+
+/// An opening request that found no socket, and the sockets that do listen there.
+fn unwanted<'a>(case: &Case<'a>) -> Option<(&'a Sighting, Vec<&'a Socket>)> {
+    let (at, _) = case.drop().filter(|(at, drop)| drop.is_no_socket() && at.tunnel().is_none())?;
+    require(case.is_opening() && case.flow.protocol != Protocol::Icmp)?;
+    let port = at.tuple().dst.port();
+    let sockets = case.sockets(at.place(), port).unwrap_or_default();
+    let mut listeners: Vec<_> = sockets.iter().filter(|it| it.peer.is_none()).collect();
+    listeners
+        .sort_by_key(|it| (it.local.port() != port, it.protocol != case.flow.protocol, it.local));
+    Some((at, listeners))
+}
+
+pub const NOTHING_LISTENS: Cause = Cause {
+    name: "nothing-listens",
+    title: "nothing listens on the port that was asked for",
+    happens: "The request reached the right host or pod, and no socket there has that port and \
+              protocol. The targetPort is wrong, or the server is not running.",
+    evidence: "The kernel found no socket for the packet. The finding lists what does listen there.",
+    remedy: "Correct the targetPort or the server's port, or find why the server is down while its \
+             pod counts as ready.",
+    diagnose: nothing_listens,
+};
+
+/// Where the packet was going before the pod in which it died changed that.
+fn diverted_in_pod(case: &Case, at: &Sighting) -> Option<SocketAddr> {
+    let first = case.trip.within(at.place()).next()?;
+    let asked = first.conntrack().map_or(first.tuple(), |entry| entry.original).dst;
+    require(asked != at.tuple().dst && case.namespace(at.place()).is_some())?;
+    case.node_namespace(at.place()).is_none().then_some(asked)
+}
+
+fn nothing_listens(case: &Case) -> Option<Explanation> {
+    let (at, listeners) = unwanted(case)?;
+    let (dst, protocol) = (at.tuple().dst, case.flow.protocol);
+    let is_there_now = listeners.iter().any(|it| takes(it, protocol, dst));
+    let instead = match case.sockets(at.place(), dst.port()) {
+        None => None,
+        Some(_) if is_there_now => {
+            Some("something listens there now, so the server was starting, or is bound to another device".into())
+        }
+        Some(_) if listeners.is_empty() => Some("nothing listens there at all".into()),
+        Some(_) => {
+            Some(format!("what listens there is {}", list(listeners.iter().map(|it| describe(it)))))
+        }
+    };
+    let summary = format!(
+        "the request arrived in {}, where nothing listens on {dst}/{protocol}",
+        case.place(at.place())
+    );
+    let found = Explanation::proven(format!("nothing listens on {dst}/{protocol}"), summary)
+        .and(instead)
+        .and(super::kubernetes::target_port(case))
+        .because(case.fate());
+    if let Some(asked) = diverted_in_pod(case, at).filter(|_| !is_there_now) {
+        let found =
+            found.because(format!("a NAT rule of that namespace sent it there from {asked}"));
+        return Some(found.fix(
+            "start the proxy that the pod's own rules send this traffic to (a mesh's sidecar), or remove those rules",
+        ));
+    }
+    Some(found.fix(match case.flow.backend() {
+        _ if is_there_now => "give the pod a readiness probe, so that it gets no traffic before it listens",
+        Some(_) => "make the Service's targetPort and the server's port agree, or find why the server is not running",
+        None => "check the port that the client asks for, and that the server is running",
+    }))
+}
+
+pub const LISTENS_ON_LOCALHOST: Cause = Cause {
+    name: "listens-on-localhost",
+    title: "the server listens on localhost only",
+    happens: "The server is bound to 127.0.0.1 or ::1, so it works from inside its pod and through \
+              `kubectl port-forward`, and from nowhere else.",
+    evidence: "The kernel found no socket for the packet, and every listener on that port has a \
+               loopback address.",
+    remedy: "Bind the server to 0.0.0.0 or ::.",
+    diagnose: listens_on_localhost,
+};
+
+fn listens_on_localhost(case: &Case) -> Option<Explanation> {
+    let (at, mut listeners) = unwanted(case)?;
+    let dst = at.tuple().dst;
+    listeners.retain(|it| it.protocol == case.flow.protocol && it.local.port() == dst.port());
+    let is_local = |socket: &&Socket| socket.local.ip().to_canonical().is_loopback();
+    require(!listeners.is_empty() && listeners.iter().all(is_local) && !dst.ip().is_loopback())?;
+    let summary = format!(
+        "the request for {dst} arrived in {}, where the server listens only on {}",
+        case.place(at.place()),
+        list(listeners.iter().map(|it| describe(it)))
+    );
+    let found = Explanation::proven(format!("port {} is open on localhost only", dst.port()), summary)
+        .because(case.fate());
+    Some(found.fix(format!(
+        "bind the server to {} instead",
+        if dst.is_ipv4() { "0.0.0.0" } else { "::" }
+    )))
+}
+
+fn delivery(case: &Case) -> Option<(u32, u32)> {
+    case.trip.path().rev().find_map(|at| match &at.seen.event {
+        Event::Deliver(to) => Some((to.queued, to.limit)),
+        _ => None,
+    })
+}
+
+pub const RECEIVE_BUFFER_FULL: Cause = Cause {
+    name: "receive-buffer-full",
+    title: "the UDP socket's receive buffer is full",
+    happens: "The process reads more slowly than datagrams come: it is overloaded, throttled or stuck.",
+    evidence: "The kernel dropped the datagram at the socket. The finding gives the socket, its \
+               owner, and its use against its limit.",
+    remedy: "Give the process more CPU or more replicas. A larger buffer helps only with bursts.",
+    diagnose: receive_buffer_full,
+};
+
+fn receive_buffer_full(case: &Case) -> Option<Explanation> {
+    let (at, drop) = case
+        .drop()
+        .filter(|(at, _)| case.flow.protocol == Protocol::Udp && at.tunnel().is_none())?;
+    let seen = delivery(case);
+    require(
+        drop.is("SOCKET_RCVBUFF")
+            || drop.is_unexplained() && seen.is_some_and(|(used, limit)| used > limit),
+    )?;
+    let socket = receiver(case, at, false);
+    let usage = seen.or(socket.map(|it| (it.queued, it.limit))).map(|usage| match usage {
+        (used, 0) => format!(": it holds {used} bytes"),
+        (used, limit) => format!(": it holds {used} bytes, and its limit is {limit}"),
+    });
+    let summary = format!(
+        "the {} reached the socket {} in {}, whose receive buffer is full{}",
+        case.what(),
+        socket.map_or_else(|| at.tuple().dst.to_string(), describe),
+        case.place(at.place()),
+        usage.unwrap_or_default()
+    );
+    let found = Explanation::proven("the socket's receive buffer is full", summary)
+        .because(format!("the kernel's account is {}", reasons::source(drop)))
+        .and(socket.map(|socket| format!("the socket has dropped {} datagrams", socket.drops)));
+    Some(found.fix(
+        "find why the process does not read fast enough (CPU limit, load, a hang); for bursts, raise net.core.rmem_default",
+    ))
+}
+
+pub const LISTEN_QUEUE_FULL: Cause = Cause {
+    name: "listen-queue-full",
+    title: "the listener's queue of connections is full",
+    happens: "The server does not accept connections as fast as they come. The kernel ignores further \
+              ones, mostly without reporting a drop.",
+    evidence: "The packet reached a listener that had more connections waiting than its backlog.",
+    remedy: "Find why the server does not accept. For bursts, raise its backlog and net.core.somaxconn.",
+    diagnose: listen_queue_full,
+};
+
+fn listen_queue_full(case: &Case) -> Option<Explanation> {
+    let at = case.last();
+    let has_overflowed = case.drop().is_some_and(|(_, drop)| drop.is("TCP_LISTEN_OVERFLOW"));
+    require(case.is_request() && case.flow.protocol == Protocol::Tcp && case.flow.has_opening())?;
+    require(has_overflowed || case.kind == BreakKind::Unanswered && !at.is_transmit())?;
+    case.local_owner(at.place(), at.tuple().dst.ip())?;
+    let (socket, seen) = (receiver(case, at, true), delivery(case));
+    let (waiting, limit) =
+        seen.or(socket.map(|it| (it.queued, it.limit)).filter(|&(waiting, _)| waiting > 0))?;
+    let is_limit_known = seen.is_some() || limit > 0;
+    require(has_overflowed || waiting > limit)?;
+    let summary = format!(
+        "the connection reached the listener {} in {}, whose queue is full: {waiting} connections wait to be accepted{}",
+        socket.map_or_else(|| at.tuple().dst.to_string(), describe),
+        case.place(at.place()),
+        if is_limit_known { format!(", and its backlog is {limit}") } else { String::new() }
+    );
+    let found = Explanation::new(has_overflowed || seen.is_some(), "the listen queue is full", summary)
+        .because(case.attempts());
+    Some(found.fix(
+        "find why the server does not accept (CPU limit, load, a hang); for bursts, raise its backlog and net.core.somaxconn",
+    ))
+}
+
+pub const SERVER_SILENT: Cause = Cause {
+    name: "server-silent",
+    title: "the request was delivered, and the server did not answer in time",
+    happens: "The network did its part. The server is stuck, overloaded, or waiting for an upstream.",
+    evidence: "The request reached the server's socket, or its TCP acknowledged it, and no reply \
+               left within the timeout, or before either end closed the connection. A client that \
+               still waits when the trace ends has failed only if the server has not read its request.",
+    remedy: "Look at the server: its log, its CPU limit and its upstreams.",
+    diagnose: server_silent,
+};
+
+fn server_silent(case: &Case) -> Option<Explanation> {
+    let at = case.last();
+    let dst = destination(case, at);
+    let how = match case.kind {
+        BreakKind::Ignored => {
+            case.local_owner(at.place(), dst.ip())?;
+            "its TCP acknowledged the request"
+        }
+        BreakKind::Unanswered
+            if case.is_request() && case.flow.protocol == Protocol::Udp && at.is_delivery() =>
+        {
+            "the request was queued on its socket"
+        }
+        _ => return None,
+    };
+    let socket = receiver(case, at, false);
+    let is_reset = case.flow.trips.iter().any(|it| is_server_reset(it, case.trip));
+    let closed = case.flow.closed_by_client();
+    let is_close = |trip: &Trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::FIN | Tcp::RST));
+    let is_still_waiting = case.kind == BreakKind::Ignored
+        && !case.flow.is_dns
+        && !case.flow.trips.iter().any(is_close);
+    let end = match closed.map(|close| close.began() - case.trip.began()) {
+        _ if is_reset => "reset the connection without an answer".into(),
+        Some(waited) if waited > case.timeout => {
+            format!("had not answered when the client gave up, after {:.1} s", waited.as_secs_f64())
+        }
+        _ if case.kind == BreakKind::Unanswered && is_answered(case.flow) => {
+            "answered only when it was asked again".into()
+        }
+        _ => format!("did not answer within {:?}", case.timeout),
+    };
+    let summary = format!(
+        "the request was delivered to {} in {}, which {end}. The network is innocent",
+        socket.map_or_else(
+            || dst.to_string(),
+            |socket| format!("{} on {}", describe(socket), dst.ip())
+        ),
+        case.place(at.place())
+    );
+    // The kernel counts an unread FIN as one byte.
+    let fin = u32::from(closed.and_then(Trip::tcp).is_some_and(|tcp| tcp.has(Tcp::FIN)));
+    let unread = socket.and_then(|it| match (it.protocol, it.peer, it.queued) {
+        (Protocol::Tcp, None, 0) => None,
+        (Protocol::Tcp, None, 1) => Some("the server has not accepted a waiting connection".into()),
+        (Protocol::Tcp, None, count) => {
+            Some(format!("the server has not accepted {count} waiting connections"))
+        }
+        (.., queued) => match queued.saturating_sub(fin) {
+            0 => None,
+            1 => Some("one byte waits unread on the socket".into()),
+            bytes => Some(format!("{bytes} bytes wait unread on the socket")),
+        },
+    });
+    let is_proven = !is_still_waiting || unread.is_some();
+    let found = Explanation::new(is_proven, "delivered, and not answered in time", summary)
+        .because(how)
+        .and(unread)
+        .and(super::dns::upstream(case));
+    Some(found.fix(match is_reset {
+        true => "look at the server's log, and at whether it crashed or was killed",
+        false => "look at the server: its log, its CPU limit and its upstreams",
+    }))
+}

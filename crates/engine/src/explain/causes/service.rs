@@ -1,0 +1,307 @@
+//! The node's rules for the Service have no endpoints, or are not there at all.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::kubernetes;
+use super::prelude::*;
+use events::rule::{NoEndpoints, Rule, RuleSearch, ServicePort, ServiceRules};
+
+pub fn name(port: &ServicePort) -> String {
+    match &port.name {
+        Some(name) => format!("Service {name} ({}/{})", port.address, port.protocol),
+        None => format!("Service {}/{}", port.address, port.protocol),
+    }
+}
+
+/// The Service addresses that differ from this one in its last `bits` at most.
+pub fn near_services(address: IpAddr, services: &[IpAddr], bits: u8) -> Option<String> {
+    let range = IpNet::new(address, IpNet::from(address).max_prefix_len() - bits).ok()?;
+    let near: Vec<_> = services.iter().filter(|service| range.contains(*service)).take(3).collect();
+    (!near.is_empty()).then(|| list(near))
+}
+
+fn siblings(rules: Option<&ServiceRules>) -> impl Iterator<Item = String> {
+    const MOST: usize = 3;
+    rules.into_iter().flat_map(|rules| &rules.siblings).take(MOST).map(|port| {
+        let endpoints = match port.endpoints.is_empty() {
+            true => "no endpoints".into(),
+            false => format!("endpoints: {}", list(port.endpoints.iter().map(|it| it.address))),
+        };
+        let name = port.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+        let protocol = port.protocol.name().to_uppercase();
+        format!("its {protocol} port {}{name} has {endpoints}", port.address.port())
+    })
+}
+
+/// The rule with which kube-proxy stands in for missing endpoints, if that is what acted.
+fn stand_in<'a>(case: &Case<'a>) -> Option<(&'a RuleSearch, &'a Rule, &'a NoEndpoints)> {
+    let search = rules::behind_drop(case, case.trip)?;
+    let rule = rules::sole(search)?;
+    Some((search, rule, rule.no_endpoints.as_ref()?))
+}
+
+/// Such as `kubectl -n kube-system describe service kube-dns`.
+fn describe_command(service: &str) -> Option<String> {
+    let (namespace, rest) = service.split_once('/')?;
+    let name = rest.split(':').next().filter(|name| !name.starts_with('-'))?;
+    Some(format!("`kubectl -n {} describe service {}`", shell_word(namespace), shell_word(name)))
+}
+
+pub const NO_ENDPOINTS: Cause = Cause {
+    name: "service-no-endpoints",
+    title: "the Service port has no endpoints",
+    happens: "No ready pod backs the port, so kube-proxy refuses its traffic: with a commented rule \
+              in iptables, a map element in nftables, or an empty virtual server in IPVS. ICMP \
+              errors are rate-limited, so some clients are refused and others time out.",
+    evidence: "That rule, element or virtual server stopped the packet. The finding lists the \
+               Service's other ports, and with the Kubernetes API says why this one is empty.",
+    remedy: "If another port of the Service has endpoints, check this port's targetPort: a name \
+             must match a container port of the same protocol. Otherwise check the selector, and \
+             that the pods are ready.",
+    diagnose: no_endpoints,
+};
+
+fn no_endpoints(case: &Case) -> Option<Explanation> {
+    let found = empty_port(case).filter(|_| !kubernetes::is_kept_local(case, case.last()))?;
+    Some(kubernetes::why_empty(case, case.last().tuple().dst, found))
+}
+
+fn empty_port(case: &Case) -> Option<Explanation> {
+    let (at, _) = case.drop().filter(|(_, drop)| drop.is_netfilter() && case.is_request())?;
+    let (target, protocol) = (at.tuple().dst, case.flow.protocol);
+    let known = case.service(at.place(), target);
+    let port = known.and_then(|rules| rules.port.as_ref());
+    let has_no_server = case.trip.find(|event| *event == Event::IpvsNoServer).is_some();
+    let found = if has_no_server { None } else { stand_in(case) };
+    let (service, by, is_proven) = match found {
+        Some((_, _, empty)) if empty.local_only => return None,
+        Some((search, _, empty)) => (Some(&*empty.service), "kube-proxy's rule", search.confirmed),
+        None if has_no_server => (None, "IPVS", true),
+        None => {
+            require(port?.backend.is_none() && port?.endpoints.is_empty())?;
+            require(rules::behind_drop(case, case.trip)?.candidates.is_empty())?;
+            (None, "IPVS", false)
+        }
+    };
+    let label = service.map_or_else(|| format!("{target}/{protocol}"), String::from);
+    let address = service.map(|_| format!(" ({target}/{protocol})")).unwrap_or_default();
+    let working = known.and_then(|rules| rules.siblings.iter().find(|it| !it.endpoints.is_empty()));
+    let contrast = working.map(|port| {
+        format!(
+            ". Its {} port {} has some",
+            port.protocol.name().to_uppercase(),
+            port.address.port()
+        )
+    });
+    let summary = format!(
+        "the Service port {label}{address} has no endpoints, so {by} in {} refused the request{}",
+        case.place(at.place()),
+        contrast.unwrap_or_default()
+    );
+    let look =
+        service.and_then(describe_command).map(|it| format!(", with {it}")).unwrap_or_default();
+    let found = Explanation::new(is_proven, format!("no endpoints for {label}"), summary).fix(match working {
+        Some(_) => format!(
+            "the pods are there, so check this port's targetPort{look}: a name must match a container port of protocol {}",
+            protocol.name().to_uppercase()
+        ),
+        None => format!("check that the Service's selector matches pods, and that they are ready{look}"),
+    });
+    let found = match found {
+        Some((search, rule, _)) => {
+            found.blaming(case, at, rule).and(rules::caveats(case, at, search))
+        }
+        None => found.because(format!(
+            "the IPVS virtual server {target}/{protocol} has no real server to use"
+        )),
+    };
+    Some(found.and(siblings(known)).and(case.refusal()))
+}
+
+pub const NO_LOCAL_ENDPOINTS: Cause = Cause {
+    name: "service-no-local-endpoints",
+    title: "the Service's traffic policy is Local, and this node has none of its pods",
+    happens: "With internalTrafficPolicy or externalTrafficPolicy set to Local, a node uses only \
+              its own pods, and kube-proxy drops the traffic where there are none.",
+    evidence: "kube-proxy's rule or map element for that case dropped the packet.",
+    remedy: "Run a pod of the Service on this node, send the traffic to a node that has one, or \
+             set the policy to Cluster.",
+    diagnose: no_local_endpoints,
+};
+
+fn no_local_endpoints(case: &Case) -> Option<Explanation> {
+    // IPVS has no such rule, and only the API tells its empty virtual server from any other.
+    let by_api = || empty_port(case).filter(|_| kubernetes::is_kept_local(case, case.last()));
+    Some(kubernetes::why_none_local(case, case.last(), local_only(case).or_else(by_api)?))
+}
+
+fn local_only(case: &Case) -> Option<Explanation> {
+    let (search, rule, empty) = stand_in(case).filter(|(.., empty)| empty.local_only)?;
+    let (at, service) = (case.last(), &empty.service);
+    let summary = format!(
+        "the Service port {service} ({}/{}) has a Local traffic policy and no endpoint in {}, so kube-proxy's rule dropped the request",
+        at.tuple().dst,
+        case.flow.protocol,
+        case.place(at.place())
+    );
+    let found = Explanation::new(search.confirmed, format!("no local endpoints for {service}"), summary)
+        .blaming(case, at, rule)
+        .and(rules::caveats(case, at, search));
+    Some(found.fix(
+        "run one of its pods on this node, or set its internalTrafficPolicy or externalTrafficPolicy to Cluster",
+    ))
+}
+
+pub const REQUEST_UNTRACKED: Cause = Cause {
+    name: "request-untracked",
+    title: "a NOTRACK rule exempts the request, so the Service's address is not translated",
+    happens: "NAT needs conntrack. A rule in the raw table that is meant for node-local DNS or for \
+              speed also matches a Service address, whose packets then follow the default route.",
+    evidence: "The node has rules for the Service, and the request left untracked and untranslated.",
+    remedy: "Narrow the rule so that it leaves Service addresses alone. The finding's command exempts \
+             this client and port.",
+    diagnose: request_untracked,
+};
+
+fn request_untracked(case: &Case) -> Option<Explanation> {
+    require(
+        case.is_opening() && case.flow.backend().is_none() && case.flow.protocol != Protocol::Icmp,
+    )?;
+    let at = case
+        .trip
+        .path()
+        .find(|at| at.seen.tracking == Tracking::Untracked && at.tunnel().is_none())?;
+    let (place, target) = (at.place(), at.tuple().dst);
+    // A cache that has taken the Service's address for itself means to be untracked.
+    require(case.local_owner(place, target.ip()).is_none())?;
+    let port =
+        case.service(place, target)?.port.as_ref().filter(|port| !port.endpoints.is_empty())?;
+    let rule = rules::behind_notrack(case, at).and_then(rules::sole);
+    let summary = format!(
+        "{} exempted the request from conntrack in {}, so it was never translated for {}",
+        rule.map_or("a NOTRACK rule".into(), rules::name),
+        case.place(place),
+        name(port)
+    );
+    let found = Explanation::proven("request skipped DNAT by NOTRACK", summary)
+        .because(case.fate())
+        .fix("narrow the NOTRACK rule so that it spares Service addresses");
+    Some(rule.into_iter().fold(found, |found, rule| {
+        found.blaming(case, at, rule).run(firewall::keep_tracked(case, at, rule))
+    }))
+}
+
+pub const RULES_MISSING: Cause = Cause {
+    name: "service-rules-missing",
+    title: "the node has no rules for the Service, so its address is not translated",
+    happens: "A Service address exists only in each node's rules. Without them the packet follows \
+              the default route, and nothing out there answers. In nftables and IPVS mode, \
+              kube-proxy refuses a port that the Service lacks.",
+    evidence: "The address is a Service's (by --service-cidr, by the Kubernetes API, or because the \
+               node has rules for its other ports or its close neighbours), the node has no rule for this port, and the \
+               packet was routed untranslated. Or kube-proxy's guard for Service addresses stopped it.",
+    remedy: "Check that the Service has this port and protocol, that kube-proxy runs on the node, \
+             and what its log says.",
+    diagnose: |case| no_such_port(case).or_else(|| rules_missing(case)),
+};
+
+/// The guard with which kube-proxy refused a Service's address, after no port's rule had matched.
+pub fn stopped_by_guard<'a>(case: &Case<'a>) -> Option<(&'a RuleSearch, &'a Rule)> {
+    let search = rules::behind_drop(case, case.trip).filter(|_| case.is_request())?;
+    let rule = rules::sole(search).filter(|rule| firewall::Manager::is_service_guard(rule))?;
+    Some((search, rule))
+}
+
+fn no_such_port(case: &Case) -> Option<Explanation> {
+    let ((search, rule), at) = (stopped_by_guard(case)?, case.last());
+    let (target, protocol) = (at.tuple().dst, case.flow.protocol);
+    let known = case.service(at.place(), target).filter(|_| protocol != Protocol::Icmp);
+    let ports = known.map_or(&[][..], |known| &known.siblings);
+    let spelled = list(ports.iter().map(|it| format!("{}/{}", it.address.port(), it.protocol)));
+    let (contrast, advice) = match known {
+        _ if protocol == Protocol::Icmp => {
+            (String::new(), "a Service's address takes no ping, so try one of its ports".into())
+        }
+        Some(ServiceRules { port: Some(_), .. }) => {
+            (". The port has rules by now".into(), "try again".into())
+        }
+        _ if ports.is_empty() => (
+            String::new(),
+            "check that a Service has this address, and kube-proxy's log for failed syncs".into(),
+        ),
+        _ => (
+            format!(". The ports that it has rules for: {spelled}"),
+            format!(
+                "use one of the Service's ports ({spelled}), or add this one to its spec.ports"
+            ),
+        ),
+    };
+    let label = format!("{}/{protocol}", case.address(target));
+    let summary = format!(
+        "{} had no rule for the Service address {label}, so kube-proxy's guard refused the request{contrast}",
+        case.place(at.place())
+    );
+    let found = Explanation::new(search.confirmed, format!("no rules for {label}"), summary)
+        .blaming(case, at, rule)
+        .and(siblings(known))
+        .and(rules::caveats(case, at, search))
+        .and(case.refusal())
+        .fix(advice);
+    Some(if protocol == Protocol::Icmp {
+        found
+    } else {
+        kubernetes::why_no_rules(case, target, found)
+    })
+}
+
+fn rules_missing(case: &Case) -> Option<Explanation> {
+    require(
+        case.is_opening() && case.flow.backend().is_none() && case.flow.protocol != Protocol::Icmp,
+    )?;
+    let (place, target) = (case.proxy_node()?, case.flow.asked().dst);
+    let known = case.service(place, target).filter(|rules| rules.port.is_none())?;
+    let (exit, owner) = (case.exit_from(place), case.local_owner(place, target.ip()));
+    // IPVS mode gives the node every Service address, on a device that carries nothing.
+    let is_virtual = owner.is_some_and(|link| link.kind == "dummy")
+        && known.siblings.iter().any(|it| it.backend.is_none());
+    require(
+        exit.is_some()
+            || case.routing_drop().is_some_and(|(at, _)| at.place() == place)
+                && case.route(place, target.ip(), 0)?.error.is_some()
+            || is_virtual && case.drop()?.1.is_no_socket(),
+    )?;
+    let is_in_range = case.selector.is_service(target);
+    let is_service = is_in_range || kubernetes::cluster_service(case, target).is_some();
+    let goes_by_default = case
+        .route(place, target.ip(), 0)
+        .is_some_and(|it| it.error.is_some() || it.prefix.is_some_and(|it| it.prefix_len() == 0));
+    let near =
+        near_services(target.ip(), &known.neighbours, 8).filter(|_| goes_by_default && !is_service);
+    require(is_service || !known.siblings.is_empty() || near.is_some())?;
+    let protocol = case.flow.protocol;
+    let outcome = exit.map_or("was not translated".into(), |at| {
+        format!("left untranslated by {}", at.seen.device.name)
+    });
+    let summary = format!(
+        "{} has no rule for the Service address {target}/{protocol}, so the request {outcome}",
+        case.place(place)
+    );
+    let advice = match (known.siblings.is_empty(), known.neighbours.is_empty()) {
+        (false, _) => "check that the Service has this port with this protocol",
+        (true, false) => {
+            "check that the Service exists, and kube-proxy's log on this node for failed syncs"
+        }
+        (true, true) => {
+            "check that kube-proxy runs on this node and reaches the API: it has written no Service at all"
+        }
+    };
+    let found =
+        Explanation::new(is_service || is_virtual, format!("no rules for {target}/{protocol}"), summary)
+            .and(is_in_range.then(|| format!("{} is within --service-cidr", target.ip())))
+            .and(near.map(|near| format!("it is taken for a Service address because it lies beside {near}, which the node translates")))
+            .and(siblings(Some(known)))
+            .because(case.fate());
+    Some(kubernetes::why_no_rules(case, target, found.fix(advice)))
+}

@@ -1,0 +1,119 @@
+//! The names of a flow's ends, and the rule that translated it.
+
+use super::facts::Facts;
+use super::rules;
+use events::cluster::Holder;
+use events::entrance::Entrance;
+use crate::track::flow::Flow;
+use events::link::Namespace;
+use events::rule::{Rule, ServicePort};
+use crate::track::trip::{Place, Sighting};
+use events::{Answer, Protocol, Query, Tuple};
+
+#[derive(Default)]
+pub struct Names<'a> {
+    pub client: Option<&'a str>,
+    pub backend: Option<&'a str>,
+    pub service: Option<&'a ServicePort>,
+    /// `namespace/name:port`, from the API or else from the rules.
+    pub service_name: Option<&'a str>,
+    pub dnat_rule: Option<(&'a Rule, &'a Entrance)>,
+}
+
+impl<'a> Names<'a> {
+    /// Asks the same questions whatever is to be printed, so that any recording has the answers.
+    pub fn of(flow: &Flow, facts: &Facts<'a>, is_troubled: bool) -> Self {
+        let mut names = Self::from_node(flow, facts, is_troubled);
+        names.service_name = names.service.and_then(|port| port.name.as_deref());
+        names.add_from_api(flow, facts);
+        names
+    }
+
+    /// A pod that the node itself has named keeps that name.
+    fn add_from_api(&mut self, flow: &Flow, facts: &Facts<'a>) {
+        let holder = |address, port| match facts.of_cluster(Query::Holder { address, port })? {
+            Answer::Holder(holder) => holder.as_ref(),
+            _ => None,
+        };
+        let prefer = |own: Option<&'a str>, held: Option<&'a Holder>| match held {
+            _ if own.is_some_and(|name| name.contains('/')) => own,
+            Some(Holder::Pod(name) | Holder::Node(name)) => Some(name.as_str()),
+            Some(Holder::Service(_)) | None => own,
+        };
+        let Tuple { src, dst } = flow.asked();
+        let target = holder(dst.ip(), Some((flow.protocol, dst.port())));
+        if let Some(Holder::Service(name)) = target {
+            self.service_name = Some(name);
+        }
+        self.client = prefer(self.client, holder(src.ip(), None));
+        self.backend =
+            prefer(self.backend, flow.backend().map_or(target, |to| holder(to.ip(), None)));
+    }
+
+    fn from_node(flow: &Flow, facts: &Facts<'a>, is_troubled: bool) -> Self {
+        let mut names = Self::default();
+        let asked = flow.asked();
+        let server = flow.backend().unwrap_or(asked.dst);
+        let mut visited: Vec<Place> = Vec::new();
+        for at in flow.sightings().filter(|at| !at.is_plain()) {
+            if visited.contains(&at.place()) {
+                continue;
+            }
+            visited.push(at.place());
+            let Some(namespace) = namespace(facts, at).filter(|found| !found.is_host) else {
+                continue;
+            };
+            let name = |address| namespace.owner_of(address).map(|_| &*namespace.name);
+            names.client = names.client.or_else(|| name(asked.src.ip()));
+            names.backend = names.backend.or_else(|| name(server.ip()));
+        }
+        let translation = flow.translation().filter(|at| !at.is_plain());
+        let on_node =
+            || flow.first_request()?.path().find(|at| at.is_receive()).or(Some(flow.origin()));
+        let Some(at) = translation.or_else(|| on_node().filter(|at| is_troubled && !at.is_plain()))
+        else {
+            return names;
+        };
+        // A Service that was made, or changed, since the last look is read again.
+        let knows_backend =
+            |port: &ServicePort| port.endpoints.iter().any(|it| it.address == server);
+        let fits = |answer: &Answer| match answer {
+            Answer::Service(rules) => !is_troubled && rules.port.as_ref().is_none_or(knows_backend),
+            _ => true,
+        };
+        let query =
+            Query::Service { netns: at.seen.netns, protocol: flow.protocol, address: asked.dst };
+        if flow.protocol != Protocol::Icmp
+            && let Some(Answer::Service(rules)) = facts.recent(at.node, query, fits)
+        {
+            names.service = rules.port.as_ref();
+        }
+        if names.service.is_none_or(|port| port.backend.is_some())
+            && let Some(query) = translation.and_then(|at| rules::dnat_query(flow, at, facts.store))
+            && let Some(Answer::Rule(search)) =
+                facts.recent(at.node, Query::Rule(query), |_| !is_troubled)
+            && let [only] = &search.candidates[..]
+        {
+            let namespace = facts.store.namespace(at.place());
+            names.dnat_rule = namespace.map(|namespace| (only, &namespace.entrance));
+        }
+        names
+    }
+}
+
+/// A new pod may get the inode of one that has gone, so the answer must fit the sighting.
+fn namespace<'a>(facts: &Facts<'a>, at: &Sighting) -> Option<&'a Namespace> {
+    let fits = |answer: &Answer| match answer {
+        Answer::Namespace(found) if found.is_node() => {
+            at.seen.device.index == 0 || found.link(at.seen.device.index).is_some()
+        }
+        Answer::Namespace(found) => {
+            [at.tuple().src, at.tuple().dst].iter().any(|end| found.owner_of(end.ip()).is_some())
+        }
+        _ => false,
+    };
+    match facts.recent(at.node, Query::Namespace { netns: at.seen.netns }, fits)? {
+        Answer::Namespace(found) => Some(found),
+        _ => None,
+    }
+}

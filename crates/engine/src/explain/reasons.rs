@@ -1,0 +1,151 @@
+//! The kernel's drop reasons in plain words.
+
+use events::observation::Drop;
+
+/// The names that begin so, what they mean, and what to check. The first match counts.
+#[rustfmt::skip]
+const REASONS: &[(&[&str], &str, &str)] = &[
+    (&["NO_SOCKET"], "no socket expects it", "check what listens there with `ss -lntup`"),
+    (&["SOCKET_CLOSE", "TCP_CLOSE", "TCP_ABORT_ON_DATA"], "its socket was closed", "check why the process closed it"),
+    (&["SOCKET_FILTER"], "a socket filter or cgroup program refused it", "list the programs with `bpftool cgroup tree`"),
+    (&["SOCKET_RCVBUFF"], "the socket's receive buffer is full", "check that the process reads its socket"),
+    (&["SOCKET_BACKLOG"], "the socket's backlog is full", "check that the process keeps up, and net.ipv4.tcp_rmem"),
+    (&["PROTO_MEM"], "the protocol has used up its memory", "check net.ipv4.udp_mem, net.ipv4.tcp_mem and the pod's memory limit"),
+    (&["NOMEM", "PFMEMALLOC", "SKB_RX_HEADROOM"], "the kernel was short of memory", "check the node's memory pressure"),
+    (&["PKT_TOO_SMALL", "HDR_TRUNC", "DEV_HDR"], "it is shorter than its headers say", "capture it at the sender and compare"),
+    (&["PKT_TOO_BIG"], "it is larger than the next link's MTU and may not be fragmented", "compare the MTUs along the path"),
+    (&["TCP_CSUM", "UDP_CSUM", "ICMP_CSUM", "IP_CSUM", "SKB_CSUM"], "its checksum is wrong", "turn checksum offload off on the sender with `ethtool -K`, and try again"),
+    (&["NETFILTER_DROP"], "netfilter refused it", "look through `nft list ruleset` and `iptables-legacy-save`"),
+    (&["OTHERHOST"], "its destination MAC address is not this device's", "check the sender's neighbour entry with `ip neigh`"),
+    (&["IP_INHDR"], "its IP header is invalid, or its time to live ran out", "look for a routing loop with `ip route get`"),
+    (&["IP_RPFILTER"], "the route back to its source uses another device", "check rp_filter and the route to the source"),
+    (&["UNICAST_IN_L2_MULTICAST"], "it is unicast IP in a multicast frame", "check the sender's neighbour entry, and drop_unicast_in_l2_multicast"),
+    (&["XFRM_POLICY", "PSP_"], "an encryption policy refused it", "check `ip xfrm policy` and /proc/net/xfrm_stat"),
+    (&["IP_NOPROTO", "UNHANDLED_PROTO", "INVALID_PROTO"], "nothing here handles its protocol", "check that the protocol's module or tunnel device exists"),
+    (&["TCP_AUTH_HDR", "TCP_MD5", "TCP_AO"], "its TCP signature is missing, unexpected or wrong", "give both ends the same key"),
+    (&["TCP_LISTEN_OVERFLOW"], "the listener's queue is full", "check that the server accepts its connections"),
+    (&["TCP_ZEROWINDOW", "TCP_OVERWINDOW"], "the receiver has no window for it", "check that the process reads its socket"),
+    (&["TCP_OLD_DATA", "TCP_OFOMERGE", "TCP_OLD_ACK", "TCP_OLD_SEQUENCE"], "TCP has had it already", "look for loss in the other direction"),
+    (&["TCP_RFC7323"], "its TCP timestamp is out of date", "look for two clients behind one address and port"),
+    (&["TCP_OFO_"], "TCP had no memory for out-of-order data", "check net.ipv4.tcp_rmem and the pod's memory limit"),
+    (&["TCP_MINTTL"], "its time to live is below the socket's minimum", "check the number of hops and IP_MINTTL"),
+    (&["TCP_"], "it does not fit the state of its TCP connection", "look for a reused port, or a NAT that changed mid-connection"),
+    (&["IP_OUTNOROUTES", "IP_INNOROUTES"], "there is no route to its destination", "check `ip route get` and `ip rule`"),
+    (&["IP_INADDRERRORS"], "it is not for this host, and was not forwarded", "check the destination and the forwarding settings"),
+    (&["IP_LOCAL_SOURCE"], "its source is one of this host's own addresses", "masquerade it, or check accept_local"),
+    (&["IP_LOCALNET"], "a loopback address came in on a real device", "check the DNAT target and route_localnet"),
+    (&["IP_INVALID_SOURCE", "IP_INVALID_DEST"], "it has an address that no packet may have", "check the sender's addresses and the NAT rules"),
+    (&["BPF_CGROUP_EGRESS"], "a cgroup program refused it", "list the programs with `bpftool cgroup tree`"),
+    (&["IPV6DISABLED"], "IPv6 is turned off on the device", "check net.ipv6.conf.DEVICE.disable_ipv6"),
+    (&["IPV6_BAD_EXTHDR", "IPV6_TOO_MANY_EXTHDRS"], "its IPv6 extension headers were refused", "capture it at the sender and check them"),
+    (&["IPV6_NDISC", "ARP_"], "it is a neighbour message that was refused", "check `ip neigh` on both ends"),
+    (&["NEIGH_CREATEFAIL"], "no neighbour entry could be made for its next hop", "compare `ip neigh | wc -l` with gc_thresh3"),
+    (&["NEIGH_"], "its next hop did not answer ARP or neighbour discovery", "check that the next hop is up, with `ip neigh`"),
+    (&["TC_"], "a tc program or filter refused it", "list them with `bpftool net` and `tc filter show`"),
+    (&["XDP"], "an XDP program refused it", "list the programs with `bpftool net`"),
+    (&["SECURITY_HOOK"], "a security module refused it", "check the audit log"),
+    (&["QDISC_", "FQ_", "CAKE_", "DUALPI2_"], "the device's queue was full, or the device is down", "check `tc -s qdisc` and `ip link`"),
+    (&["CPU_BACKLOG", "MACVLAN_BROADCAST_BACKLOG", "IPVLAN_MULTICAST_BACKLOG"], "a CPU's input queue was full", "check the node's load and net.core.netdev_max_backlog"),
+    (&["SKB_GSO_SEG", "SKB_BAD_GSO", "SKB_UCOPY_FAULT"], "it could not be segmented or copied", "turn segmentation offload off with `ethtool -K`, and try again"),
+    (&["DEV_READY"], "the device is down or has no carrier", "check `ip link`"),
+    (&["FULL_RING"], "the device's ring was full", "check that whatever reads the device keeps up"),
+    (&["TAP_"], "a tap device's filter refused it", "check the program that owns the device"),
+    (&["FRAG_REASM_TIMEOUT"], "its other fragments never came", "look for a filter that drops fragments"),
+    (&["DUP_FRAG", "FRAG_TOO_FAR"], "it is a fragment that reassembly refused", "check net.ipv4.ipfrag_max_dist"),
+    (&["QUEUE_PURGE"], "the queue that held it was emptied", "check whether its socket or device went away"),
+    (&["PACKET_SOCK_ERROR"], "a packet socket could not take its copy", "check the sniffer's buffer"),
+    (&["VXLAN_VNI_NOT_FOUND"], "no VXLAN device has its VNI", "compare `ip -d link` on both nodes"),
+    (&["VXLAN_INVALID_HDR"], "its VXLAN header has flags that the device does not take", "compare `ip -d link` on both nodes"),
+    (&["VXLAN_ENTRY_EXISTS"], "its source MAC address is pinned to another tunnel peer", "check `bridge fdb`"),
+    (&["VXLAN_NO_REMOTE", "NO_TX_TARGET"], "the bridge or tunnel has nowhere to send it", "check `bridge fdb`"),
+    (&["MAC_INVALID_SOURCE", "LOCAL_MAC", "MAC_IEEE_MAC_CONTROL"], "its MAC address is invalid or this device's own", "look for two devices with one MAC address"),
+    (&["BRIDGE_INGRESS_STP_STATE"], "the bridge port is not forwarding", "check `bridge link`"),
+    (&["IP_TUNNEL_ECN"], "the tunnel's congestion marks are inconsistent", "check what rewrites ECN bits on the way"),
+    (&["TUNNEL_TXINFO"], "the tunnel was not told where to send it", "check the route or program that feeds the tunnel"),
+    (&["RECURSION_LIMIT"], "it looped between virtual devices", "check the tunnels' routes and the tc redirects"),
+];
+
+/// For the drops that the kernel gives no reason for.
+#[rustfmt::skip]
+const FUNCTIONS: &[(&[&str], &str, &str)] = &[
+    (&["nf_hook_slow", "nft_do_chain"], "netfilter refused it", "look through `nft list ruleset` and `iptables-legacy-save`"),
+    (&["nf_queue"], "its NFQUEUE would not take it", "check /proc/net/netfilter/nfnetlink_queue"),
+    (&["nf_reinject", "nfqnl_"], "it was refused in or after an NFQUEUE", "check /proc/net/netfilter/nfnetlink_queue"),
+    (&["br_nf_pre_routing_finish"], "it could not be routed after DNAT on a bridge", "check `ip route get` and the forwarding settings"),
+    (&["br_", "__br_"], "the bridge would not pass it on", "check the ports' state, MTU, hairpin and isolation with `bridge -d link`"),
+    (&["veth_xmit", "__dev_forward_skb", "dev_forward_skb"], "the veth's other end is down, or its MTU is too small", "check `ip link` on both ends"),
+    (&["vxlan_rcv", "geneve_udp_encap_recv", "geneve_rx"], "the tunnel would not take it in", "compare `ip -d link` on both nodes"),
+    (&["vxlan_", "geneve_", "ip_tunnel_", "ipip_", "tunnel4_"], "the tunnel could not pass it on", "check `bridge fdb`, and the route to the peer"),
+    (&["ip_rcv_finish", "ip_error", "ip6_pkt_drop", "dst_discard"], "routing refused it", "check `ip route get`, `ip rule` and rp_filter"),
+    (&["ip_forward", "ip6_forward"], "it could not be forwarded", "check its time to live, its size and the forwarding settings"),
+    (&["arp_error_report", "ndisc_error_report", "neigh_", "__neigh_"], "its next hop did not answer ARP or neighbour discovery", "check that the next hop is up, with `ip neigh`"),
+    (&["skb_do_redirect", "__bpf_redirect", "__bpf_tx_skb"], "a BPF program redirected it to a device that cannot take it", "list the programs with `bpftool net`"),
+    (&["__udp4_lib_rcv", "__udp6_lib_rcv", "tcp_v4_rcv", "tcp_v6_rcv"], "no socket took it", "check what listens there with `ss -lntup`"),
+    (&["udp_queue_rcv", "udpv6_queue_rcv", "__udp_queue_rcv"], "its socket would not take it", "check the socket's drops with `ss -uanm`"),
+    (&["__dev_queue_xmit", "noop_enqueue"], "the device is down or its queue is full", "check `ip link` and `tc -s qdisc`"),
+    (&["ip_expire", "ip6frag_expire", "inet_frag_"], "its other fragments never came", "look for a filter that drops fragments"),
+];
+
+const UNKNOWN: (&str, &str) =
+    ("the kernel discarded it", "look up that function in this kernel's source");
+
+fn look_up(
+    table: &[(&[&str], &'static str, &'static str)],
+    name: &str,
+) -> Option<(&'static str, &'static str)> {
+    let matches = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
+    table
+        .iter()
+        .find(|(prefixes, ..)| matches(prefixes))
+        .map(|&(_, meaning, check)| (meaning, check))
+}
+
+/// What the drop means, and what to check.
+pub fn explain(drop: &Drop) -> (&'static str, &'static str) {
+    let by_reason = drop.reason.as_deref().and_then(|reason| look_up(REASONS, reason));
+    by_reason.or_else(|| look_up(FUNCTIONS, &drop.function)).unwrap_or(UNKNOWN)
+}
+
+/// The kernel's own terms, such as "NO_SOCKET in __udp4_lib_rcv".
+pub fn source(drop: &Drop) -> String {
+    let function = if drop.function.is_empty() { "an unnamed function" } else { &drop.function };
+    format!("{} in {function}", drop.reason.as_deref().unwrap_or("no reason given"))
+}
+
+pub fn describe(drop: &Drop) -> String {
+    format!("{} ({})", explain(drop).0, source(drop))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn drop(reason: &str, function: &str) -> Drop {
+        Drop { reason: Some(reason.into()), function: function.into(), ..Drop::default() }
+    }
+
+    #[test]
+    fn a_drop_without_a_reason_is_explained_by_its_function() {
+        assert_eq!(
+            describe(&drop("NOT_SPECIFIED", "br_forward")),
+            "the bridge would not pass it on (NOT_SPECIFIED in br_forward)"
+        );
+        assert_eq!(explain(&drop("SOMETHING_NEW", "somewhere_new")), UNKNOWN);
+    }
+
+    #[test]
+    fn every_reason_of_this_kernel_that_can_befall_an_ip_packet_has_words() {
+        let is_foreign = |name: &str| {
+            ["SKB_NOT_", "SKB_CONSUMED", "NOT_SPECIFIED", "MAX", "SUBSYS_", "UNIX_", "CAN"]
+                .iter()
+                .any(|prefix| name.starts_with(prefix))
+        };
+        let reasons = crate::capture::drop_reasons().unwrap();
+        assert!(reasons.iter().any(|name| name == "NO_SOCKET"));
+        let unexplained: Vec<_> = reasons
+            .iter()
+            .filter(|name| !is_foreign(name) && look_up(REASONS, name).is_none())
+            .collect();
+        assert_eq!(unexplained, Vec::<&compact_str::CompactString>::new());
+    }
+}

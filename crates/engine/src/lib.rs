@@ -1,0 +1,16 @@
+//! Turns the stream into reports, with no I/O and no clock.
+//!
+//! `track` puts packets into flows, `locate` finds where a flow broke, `explain` finds why, and
+//! `analysis` decides when each flow is looked at.
+
+mod analysis;
+mod explain;
+mod locate;
+pub mod report;
+mod track;
+
+pub use analysis::{Analysis, DEFAULT_TIMEOUT, Options, Placement, Tally, Update};
+pub use explain::{Cause, FAMILIES, causes, shown};
+pub use locate::SETTLE;
+pub use track::flow::{Flow, FlowId};
+pub use track::trip::Role;

@@ -1,0 +1,264 @@
+//! DNS over UDP, other UDP, and ping.
+
+use std::time::Duration;
+
+use super::{
+    AMBIGUOUS, BEGAN_BEFORE, Clock, EARLY, FELT, ONE_WAY, Outcome, Wait, defect, trouble_of,
+};
+use crate::track::fragments::{self, Fragments};
+use crate::locate::reply::{ClientSide, Source};
+use crate::track::flow::{Flow, BreakKind, Break};
+use events::packet::{Body, IcmpError, IcmpKind};
+use crate::report::Verdict;
+use crate::track::trip::{Role, Trip};
+use events::{Protocol, Timestamp};
+
+/// Longer than the gap between two pings, and than the kernel's sampling of a UDP stream.
+const SHORTEST_IDLE: Duration = Duration::from_millis(2500);
+
+const FRAGMENTS_UNSEEN: &str =
+    "only part of the answer's fragments were recorded, as a capture's filter by port does";
+
+pub fn is_usable(flow: &Flow, side: &ClientSide, reply: &Trip) -> bool {
+    if is_unwanted(flow, side, reply) {
+        return lateness(flow, reply) < FELT;
+    }
+    defect(flow, Some(side), reply).is_none() && side.has_arrived(reply) && !is_partial(flow, reply)
+}
+
+fn is_partial(flow: &Flow, reply: &Trip) -> bool {
+    flow.is_dns && fragments::of(flow, reply) == Fragments::Unseen
+}
+
+/// A correct reply found the client's socket closed. A resolver that asks several servers at once
+/// does that to all but the first.
+fn is_unwanted(flow: &Flow, side: &ClientSide, reply: &Trip) -> bool {
+    let is_to_client = |tuple| tuple == flow.asked().reversed();
+    let is_about_it = |error: &IcmpError| {
+        error.kind == IcmpKind::PortUnreachable
+            && is_to_client(error.quoted.tuple)
+            && error.quoted.id == reply.last().packet.id
+    };
+    let found_no_socket = match reply.fatal_drop() {
+        Some((at, drop)) => drop.is_no_socket() && is_to_client(at.tuple()),
+        // Where the client's host is not traced, its ICMP error tells.
+        None => {
+            let errors = flow.errors_about(Role::Reply).filter(|it| it.began() >= reply.began());
+            flow.is_dns
+                && reply.role == Role::Reply
+                && !reply.last().is_delivery()
+                && errors.filter_map(Trip::error).any(is_about_it)
+        }
+    };
+    found_no_socket && side.source(reply) == Source::Right
+}
+
+fn lateness(flow: &Flow, reply: &Trip) -> Duration {
+    let asked = flow.trips_of(Role::Request).rfind(|request| request.began() <= reply.began());
+    asked.map_or(Duration::ZERO, |request| reply.began() - request.began())
+}
+
+fn sequence(trip: &Trip) -> Option<u16> {
+    match trip.first().packet.body {
+        Body::Echo { sequence, .. } => Some(sequence),
+        _ => None,
+    }
+}
+
+pub fn waits(flow: &Flow, side: Option<&ClientSide>) -> Vec<Wait> {
+    let mut waits = vec![Wait::None; flow.trips.len()];
+    let Some(side) = side else { return waits };
+    let mut replies: Vec<&Trip> = Vec::new();
+    for (at, trip) in flow.trips.iter().enumerate().rev() {
+        if trip.is(Role::Reply) && is_usable(flow, side, trip) {
+            replies.push(trip);
+        } else if trip.is(Role::Request) {
+            let reply = replies.iter().rfind(|reply| sequence(reply) == sequence(trip));
+            let after = trip.answered_after.or(reply.map(|reply| reply.last().time - trip.began()));
+            waits[at] = after.map_or(Wait::Open, Wait::Answered);
+        }
+    }
+    waits
+}
+
+pub fn judge(flow: &Flow, clock: Clock) -> Outcome {
+    let idle_at = flow.last_active() + clock.timeout.max(SHORTEST_IDLE);
+    let Some(side) = ClientSide::of(flow) else {
+        return Outcome::unknown(BEGAN_BEFORE, (!flow.is_dns).then_some(idle_at));
+    };
+    let waits = waits(flow, Some(&side));
+    let mut outcome = match flow.protocol {
+        Protocol::Udp if flow.is_dns => question(flow, &side, &waits, clock),
+        Protocol::Udp => conversation(flow, &side, &waits, clock),
+        _ => ping(flow, &side, &waits, clock),
+    };
+    if !flow.is_dns && outcome.verdict != Verdict::Failed {
+        outcome.until = Some(outcome.until.map_or(idle_at, |until| until.min(idle_at)));
+    }
+    outcome.latency = waits.iter().find_map(|wait| wait.answered_after());
+    let is_ambiguous = |reply| side.source(reply) == Source::Ambiguous;
+    if outcome.verdict == Verdict::Ok && flow.trips_of(Role::Reply).any(is_ambiguous) {
+        return Outcome::unknown(AMBIGUOUS, outcome.until);
+    }
+    outcome
+}
+
+/// As [`trouble_of`], but a reply that went astray is a better lead than its request.
+fn trouble(flow: &Flow, side: &ClientSide, request: usize, clock: Clock) -> Break {
+    let found = trouble_of(flow, Some(side), request, clock);
+    let mut later = flow.trips.iter().enumerate().skip(request);
+    let lead = |(trip, reply): (usize, &Trip)| match reply {
+        _ if !reply.is(Role::Reply) => None,
+        _ if is_unwanted(flow, side, reply) => Some(Break { trip, kind: BreakKind::Late }),
+        _ => (!side.has_arrived(reply)).then_some(Break { trip, ..found }),
+    };
+    match found.kind {
+        BreakKind::Dropped if is_unwanted(flow, side, &flow.trips[found.trip]) => {
+            Break { kind: BreakKind::Late, ..found }
+        }
+        BreakKind::Unanswered => later.find_map(lead).unwrap_or(found),
+        _ => found,
+    }
+}
+
+fn question(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Outcome {
+    let first = waits.iter().position(|wait| *wait != Wait::None).unwrap_or(0);
+    let asked_at = flow.trips[first].began();
+    let Some(after) = waits[first].answered_after() else {
+        let trouble = trouble(flow, side, first, clock);
+        let is_refusal = |trip: &Trip| {
+            trip.error().is_some_and(|error| error.kind.is_refusal()) && trip.fatal_drop().is_none()
+        };
+        // The client has been told, so only an immediate retry could still save it.
+        let is_told =
+            flow.trips.last().is_some_and(|last| last.role == Role::Request && is_refusal(last));
+        if is_told && trouble.kind.is_observed() {
+            return Outcome::failed(trouble, Some(flow.last_active() + EARLY));
+        }
+        let deadline = clock.deadline(asked_at);
+        return match trouble.kind {
+            BreakKind::Unanswered if flow.trips_of(Role::Reply).any(|it| is_partial(flow, it)) => {
+                Outcome::unknown(FRAGMENTS_UNSEEN, Some(deadline))
+            }
+            BreakKind::Unanswered if deadline <= clock.now => {
+                Outcome::overdue(trouble, deadline, clock)
+            }
+            _ => Outcome::stuck(flow, trouble, asked_at, clock),
+        };
+    };
+    let needed_retry = |retry: &Trip| (EARLY..after).contains(&(retry.began() - asked_at));
+    let was_felt = after > clock.timeout || flow.trips_of(Role::Request).any(needed_retry);
+    let felt = was_felt.then(|| trouble(flow, side, first, clock));
+    let slow = felt.and_then(|felt| slow_reply(flow, side, felt));
+    // The client's ICMP error may yet show that it had gone.
+    let until = slow.map(|slow| flow.trips[slow.trip].ended() + EARLY);
+    Outcome::worked(slow.or(felt), until)
+}
+
+/// The reply, if nothing shows that an attempt was lost rather than answered slowly.
+fn slow_reply(flow: &Flow, side: &ClientSide, felt: Break) -> Option<Break> {
+    let has_lead = match felt.kind {
+        BreakKind::Unanswered => flow.trips[felt.trip].role == Role::Reply,
+        other => other != BreakKind::Late,
+    };
+    let trip = flow.trips.iter().position(|it| it.is(Role::Reply) && is_usable(flow, side, it))?;
+    let count = |role| flow.trips_of(role).count();
+    let is_slow =
+        count(Role::Reply) >= count(Role::Request) || lateness(flow, &flow.trips[trip]) >= EARLY;
+    (is_slow && !has_lead).then_some(Break { trip, kind: BreakKind::Slow })
+}
+
+fn ping(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Outcome {
+    let last_answered = waits.iter().rposition(|wait| wait.answered_after().is_some());
+    let mut lost = (0..waits.len()).filter(|&at| waits[at] == Wait::Open);
+    let is_stuck = |&at: &usize| last_answered.is_none_or(|answered| at > answered);
+    let felt = lost.clone().find(|at| !is_stuck(at) && !is_path_discovery(flow, *at));
+    let felt = felt.map(|at| trouble(flow, side, at, clock));
+    let Some(at) = lost.find(is_stuck) else { return Outcome::worked(felt, None) };
+    let stuck = Outcome::stuck(flow, trouble(flow, side, at, clock), flow.trips[at].began(), clock);
+    match stuck.verdict {
+        // One echo in flight says nothing against those that came back.
+        Verdict::Unknown if last_answered.is_some() => {
+            Outcome { is_waiting: true, ..Outcome::worked(felt, stuck.until) }
+        }
+        _ => stuck,
+    }
+}
+
+/// The packet or its reply was too big, and a later one got through.
+fn is_path_discovery(flow: &Flow, at: usize) -> bool {
+    let until_next_request = flow.trips[at + 1..].iter().take_while(|trip| !trip.is(Role::Request));
+    std::iter::once(&flow.trips[at]).chain(until_next_request).any(|trip| {
+        trip.last().is_drop_for("PKT_TOO_BIG")
+            || trip.error().is_some_and(|error| matches!(error.kind, IcmpKind::TooBig { .. }))
+    })
+}
+
+/// Silence alone is no failure here, since much UDP is one-way.
+fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Outcome {
+    let mut stuck: [Option<Break>; 2] = [None, None];
+    let (mut felt, mut was_delivered) = (None, false);
+    for (at, trip) in flow.trips.iter().enumerate().filter(|(_, trip)| clock.has_settled(trip)) {
+        let slot = &mut stuck[trip.role as usize];
+        if let Some(error) = trip.error() {
+            let about = flow.trips[..at].iter().rposition(|earlier| earlier.is(trip.role));
+            if let Some(about) =
+                about.filter(|_| error.kind.is_refusal() && trip.role == Role::Request)
+            {
+                slot.get_or_insert(Break { trip: about, kind: BreakKind::Refused(at) });
+            }
+        } else if trip.is_continuation() || is_unwanted(flow, side, trip) {
+        } else if let Some(kind) = sure_defect(flow, side, trip, waits[at]) {
+            slot.get_or_insert(Break { trip: at, kind });
+        } else if got_through(trip, waits[at], side) {
+            was_delivered = true;
+            felt = felt.or(slot.take().filter(|trouble| !is_path_discovery(flow, trouble.trip)));
+        }
+    }
+    if let Some(trouble) = stuck.into_iter().flatten().min_by_key(|trouble| trouble.trip) {
+        return Outcome::stuck(flow, trouble, flow.trips[trouble.trip].began(), clock);
+    }
+    let (suspect, until) = suspect(flow, waits, clock);
+    if was_delivered {
+        return Outcome { suspect, ..Outcome::worked(felt, until) };
+    }
+    // A drop for want of a neighbour comes three seconds late, so there is reason to wait.
+    let has_left = flow.trips_of(Role::Request).all(|trip| trip.last().is_transmit());
+    let is_waiting = !has_left && clock.now < clock.deadline(flow.began());
+    Outcome { is_waiting, suspect, ..Outcome::unknown(ONE_WAY, until) }
+}
+
+/// Without what may be only a copy's fate, or fragments that came ahead of the first.
+fn sure_defect(flow: &Flow, side: &ClientSide, trip: &Trip, wait: Wait) -> Option<BreakKind> {
+    defect(flow, Some(side), trip).filter(|&kind| match kind {
+        BreakKind::Dropped => !trip.may_go_on_unseen(),
+        BreakKind::Incomplete if wait.answered_after().is_some() => {
+            fragments::later(flow, trip).any(|part| part.fatal_drop().is_some())
+        }
+        _ => true,
+    })
+}
+
+/// The latest overdue datagram since the last that is known to have arrived, and when the next
+/// one will be overdue.
+fn suspect(flow: &Flow, waits: &[Wait], clock: Clock) -> (Option<Break>, Option<Timestamp>) {
+    let requests = (0..waits.len()).rev().filter(|&at| waits[at] != Wait::None);
+    let open =
+        requests.take_while(|&at| waits[at] == Wait::Open && !flow.trips[at].last().is_delivery());
+    let mut until = None;
+    for trip in open.filter(|&at| !flow.trips[at].may_go_on_unseen()) {
+        let overdue_at = flow.trips[trip].began() + FELT;
+        if clock.is_ending || overdue_at <= clock.now {
+            return (Some(Break { trip, kind: BreakKind::Unanswered }), until);
+        }
+        until = Some(overdue_at);
+    }
+    (None, until)
+}
+
+fn got_through(trip: &Trip, wait: Wait, side: &ClientSide) -> bool {
+    match trip.role {
+        Role::Request => trip.last().is_delivery() || wait.answered_after().is_some(),
+        Role::Reply => side.has_arrived(trip),
+    }
+}

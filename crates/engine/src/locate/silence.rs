@@ -1,0 +1,79 @@
+//! A request that TCP acknowledged, and that the application has not answered.
+//!
+//! A long poll looks just like a server that hangs, so time alone decides nothing. The request has
+//! failed once the client gives up, or the server closes without a word.
+
+use super::tcp::{IDLE, data_length, is_at_or_after};
+use super::{Clock, Outcome, STILL_WAITING, Wait};
+use crate::track::flow::{Flow, BreakKind, Break};
+use events::packet::Tcp;
+use crate::track::trip::{Role, Trip};
+
+/// The server's own TCP reset the connection, with not a byte sent since the request.
+pub fn is_server_reset(reset: &Trip, request: &Trip) -> bool {
+    let is_next = |(own, asked): (&Tcp, &Tcp)| own.has(Tcp::RST) && own.seq == asked.ack;
+    reset.is(Role::Reply)
+        && reset.tcp().zip(request.tcp()).is_some_and(is_next)
+        && reset.is_born_here()
+        && reset.first().place() == request.last().place()
+}
+
+pub fn judge(flow: &Flow, waits: &[Wait], clock: Clock) -> Option<Outcome> {
+    let asks = |trip: &Trip| {
+        trip.is(Role::Request)
+            && data_length(trip) > 0
+            && (flow.is_dns || trip.sightings().iter().any(|sighting| sighting.seen.expects_answer))
+    };
+    let at =
+        flow.trips.iter().rposition(asks).filter(|&at| waits[at].answered_after().is_some())?;
+    let (request, awaited) = (&flow.trips[at], flow.trips[at].tcp()?.ack);
+    let trouble = Break { trip: at, kind: BreakKind::Ignored };
+    let closed_at = flow.closed_by_client().map(Trip::began);
+    let ends_silence = |trip: &Trip| shows_answer(trip, awaited) || is_close_by_server(trip);
+    if let Some(next) = (at + 1..flow.trips.len()).find(|&next| ends_silence(&flow.trips[next])) {
+        let first = &flow.trips[next];
+        if first.began() <= clock.deadline(request.began()) {
+            let is_cut_off = is_server_reset(first, request) && closed_at.is_none();
+            return is_cut_off.then(|| Outcome::failed(trouble, None));
+        }
+        if !shows_answer(first, awaited) {
+            return Some(Outcome::failed(trouble, None));
+        }
+        // A client that has only closed its sending half takes the answer, and sends no reset.
+        let is_reset = |trip: &Trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::RST));
+        let has_gone = closed_at.is_some_and(|time| time < first.began())
+            && flow.trips_of(Role::Request).any(is_reset);
+        let late = Break { trip: next, kind: BreakKind::Late };
+        return (has_gone && first.is(Role::Reply)).then(|| Outcome::failed(late, None));
+    }
+    // The server is not late while the client is still sending.
+    let is_sending = |trip: &&Trip| trip.is(Role::Request) && data_length(trip) > 0;
+    let since = flow.trips.iter().rfind(is_sending).map_or(request.began(), Trip::began);
+    let last_ack = flow.trips_of(Role::Reply).filter_map(Trip::tcp).next_back()?.ack;
+    let is_upload = last_ack.wrapping_sub(request.tcp()?.seq) > 1 << 16;
+    let deadline = clock.deadline(since);
+    Some(match closed_at {
+        _ if is_upload => return None,
+        _ if clock.now < deadline => Outcome::stuck(flow, trouble, since, clock),
+        Some(closed_at) => Outcome::overdue(trouble, closed_at.max(deadline), clock),
+        None if flow.is_dns => Outcome::overdue(trouble, deadline, clock),
+        None => Outcome {
+            is_overdue: true,
+            suspect: clock.is_ending.then_some(trouble),
+            ..Outcome::unknown(STILL_WAITING, Some(clock.now + IDLE))
+        },
+    })
+}
+
+/// The answer itself need not have been recorded, if a later segment shows that it was sent.
+fn shows_answer(trip: &Trip, awaited: u32) -> bool {
+    let is_past = |number| is_at_or_after(number, awaited.wrapping_add(1));
+    trip.tcp().is_some_and(|tcp| match trip.role {
+        Role::Request => tcp.has(Tcp::ACK) && is_past(tcp.ack),
+        Role::Reply => data_length(trip) > 0 || !tcp.has(Tcp::RST) && is_past(tcp.seq),
+    })
+}
+
+fn is_close_by_server(trip: &Trip) -> bool {
+    trip.role == Role::Reply && trip.tcp().is_some_and(|tcp| tcp.has(Tcp::FIN | Tcp::RST))
+}

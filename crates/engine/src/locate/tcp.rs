@@ -1,0 +1,229 @@
+//! TCP, of which the kernel records only the opening, the end, the troubles and their answers.
+
+use std::time::Duration;
+
+use super::{AMBIGUOUS, BEGAN_BEFORE, Clock, FELT, Outcome, Wait, defect, silence, trouble_of};
+use crate::locate::reply::{ClientSide, Source};
+use events::Timestamp;
+use crate::track::flow::{Flow, BreakKind, Break};
+use events::packet::Tcp;
+use crate::report::Verdict;
+use crate::track::trip::{Role, Trip};
+
+/// A connection that has been quiet for this long is reported; its next trouble starts a new flow.
+pub const IDLE: Duration = Duration::from_secs(60);
+
+pub fn is_at_or_after(sequence: u32, other: u32) -> bool {
+    sequence.wrapping_sub(other).cast_signed() >= 0
+}
+
+pub fn data_length(trip: &Trip) -> u32 {
+    trip.first().packet.payload_length
+}
+
+/// TCP itself threw the segment away, as it does with duplicates and at the close.
+pub fn is_discarded_copy(trip: &Trip) -> bool {
+    trip.tcp().is_some()
+        && trip.fatal_drop().is_some_and(|(_, drop)| {
+            drop.function.starts_with("tcp_") && !drop.is_no_socket() && !drop.is("TCP_CSUM")
+        })
+}
+
+/// The reset that a netfilter rule sent as it dropped the attempt. What becomes of it is an effect:
+/// a bridge sends it straight out of the port, with NAT not undone.
+pub fn is_rejection_of(reset: &Trip, attempt: &Trip) -> bool {
+    reset.role != attempt.role
+        && reset.tcp().is_some_and(|tcp| tcp.has(Tcp::RST))
+        && attempt.fatal_drop().is_some_and(|(at, drop)| {
+            drop.is_netfilter() && reset.is_born_here() && at.place() == reset.first().place()
+        })
+}
+
+fn is_sound(flow: &Flow, side: Option<&ClientSide>, trip: &Trip) -> bool {
+    match defect(flow, side, trip) {
+        Some(BreakKind::Dropped) => is_discarded_copy(trip),
+        other => other.is_none(),
+    }
+}
+
+pub fn waits(flow: &Flow, side: Option<&ClientSide>) -> Vec<Wait> {
+    let mut waits = vec![Wait::None; flow.trips.len()];
+    // For each direction, the later acknowledgements that advance, the latest first.
+    let mut acks: [Vec<(u32, Timestamp)>; 2] = [Vec::new(), Vec::new()];
+    let mut client_went_on = None;
+    for (at, trip) in flow.trips.iter().enumerate().rev() {
+        let Some(tcp) = trip.tcp().filter(|tcp| !tcp.has(Tcp::RST)) else { continue };
+        if tcp.has(Tcp::SYN) || data_length(trip) > 0 {
+            // Any progress past its first byte counts: a resent segment may be cut differently.
+            let covers =
+                |&&(ack, _): &&(u32, Timestamp)| is_at_or_after(ack, tcp.seq.wrapping_add(1));
+            let acked = if tcp.is_opening() {
+                // A capture may hold one direction only.
+                accepted(flow, side, at).or(client_went_on)
+            } else {
+                acks[trip.role.opposite() as usize].iter().rfind(covers).map(|&(_, time)| time)
+            };
+            let after = trip.answered_after.or(acked.map(|time| time - trip.began()));
+            waits[at] = after.map_or(Wait::Open, Wait::Answered);
+        }
+        if tcp.has(Tcp::ACK) && is_sound(flow, side, trip) {
+            let own = &mut acks[trip.role as usize];
+            own.pop_if(|(later, _)| is_at_or_after(tcp.ack, *later));
+            own.push((tcp.ack, trip.last().time));
+            client_went_on =
+                if trip.role == Role::Request { Some(trip.began()) } else { client_went_on };
+        }
+    }
+    waits
+}
+
+/// When this very SYN was acknowledged. An older connection on its ports sends any number.
+fn accepted(flow: &Flow, side: Option<&ClientSide>, at: usize) -> Option<Timestamp> {
+    let syn = &flow.trips[at];
+    let first_byte = syn.tcp()?.seq.wrapping_add(1);
+    let accepts = |tcp: &Tcp| {
+        tcp.has(Tcp::ACK)
+            && !tcp.has(Tcp::RST)
+            && tcp.ack.wrapping_sub(first_byte) <= data_length(syn)
+    };
+    let mut answers = flow.trips[at + 1..].iter().filter(|trip| trip.role != syn.role);
+    let answer =
+        answers.find(|trip| trip.tcp().is_some_and(accepts) && is_sound(flow, side, trip))?;
+    Some(answer.last().time)
+}
+
+/// The later sendings of the same segment.
+fn repeats(flow: &Flow, at: usize) -> impl Iterator<Item = &Trip> {
+    let (role, seq) = (flow.trips[at].role, flow.trips[at].tcp().map(|tcp| tcp.seq));
+    flow.trips[at + 1..].iter().filter(move |trip| {
+        trip.role == role
+            && trip.tcp().is_some_and(|tcp| {
+                Some(tcp.seq) == seq && (tcp.has(Tcp::SYN) || data_length(trip) > 0)
+            })
+    })
+}
+
+fn position(flow: &Flow, role: Role, flag: u8) -> Option<usize> {
+    flow.trips
+        .iter()
+        .position(|trip| trip.role == role && trip.tcp().is_some_and(|tcp| tcp.has(flag)))
+}
+
+pub fn judge(flow: &Flow, clock: Clock) -> Outcome {
+    let side = ClientSide::of(flow);
+    let side = side.as_ref();
+    let waits = waits(flow, side);
+    let mut outcome = reset(flow, side, &waits, clock)
+        .or_else(|| stalled(flow, side, &waits, clock))
+        .or_else(|| silence::judge(flow, &waits, clock))
+        .unwrap_or_else(|| progressing(flow, side, &waits, clock));
+    let answered = flow.answer.map(|(_, time)| time - flow.began());
+    outcome.latency = answered.or(waits[0].answered_after()).filter(|_| flow.has_opening());
+    outcome
+}
+
+/// A reset that refuses or breaks the connection. Many a healthy one ends with a reset too.
+fn reset(flow: &Flow, side: Option<&ClientSide>, waits: &[Wait], clock: Clock) -> Option<Outcome> {
+    let is_reset =
+        |trip: &Trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::RST)) && clock.has_settled(trip);
+    let at = flow.trips.iter().position(is_reset)?;
+    let before = &flow.trips[..at];
+    if flow.trips[at].role == Role::Request {
+        // The client's reset to a stranger ends the real connection, unless that is still opening.
+        let is_wrong = |trip: &Trip| {
+            trip.is(Role::Reply) && defect(flow, side, trip) == Some(BreakKind::WrongSource)
+        };
+        let wrong = before
+            .iter()
+            .position(is_wrong)
+            .filter(|_| waits[0] != Wait::Open || !flow.has_opening())?;
+        let has_closed = position(flow, Role::Request, Tcp::FIN).is_some_and(|fin| fin < wrong);
+        let trouble = Break { trip: wrong, kind: BreakKind::WrongSource };
+        return (!has_closed).then(|| Outcome::failed(trouble, None));
+    }
+    let is_closing = before.iter().any(|trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::FIN)));
+    let is_refused =
+        |&earlier: &usize| before[earlier].role == Role::Request && waits[earlier] == Wait::Open;
+    let refused = (0..at).find(is_refused).filter(|_| !is_closing)?;
+    let found = trouble_of(flow, side, refused, clock);
+    let refusal = Break { trip: refused, kind: BreakKind::Refused(at) };
+    let trouble = if found.kind < refusal.kind { found } else { refusal };
+    // A reset that does not reach the client leaves it waiting.
+    is_sound(flow, side, &flow.trips[at]).then(|| Outcome::failed(trouble, None))
+}
+
+fn has_ended(flow: &Flow, side: Option<&ClientSide>) -> bool {
+    let asked = flow.asked();
+    let ends = |trip: &Trip| match trip.role {
+        Role::Request => {
+            trip.first().tuple().dst == asked.dst
+                || !trip.is_born_here() && flow.backend().is_none()
+        }
+        Role::Reply => is_sound(flow, side, trip),
+    };
+    flow.trips.iter().any(|trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::RST)) && ends(trip))
+        || [Role::Request, Role::Reply].iter().all(|&role| position(flow, role, Tcp::FIN).is_some())
+}
+
+fn stalled(
+    flow: &Flow,
+    side: Option<&ClientSide>,
+    waits: &[Wait],
+    clock: Clock,
+) -> Option<Outcome> {
+    let at = waits.iter().position(|wait| *wait == Wait::Open)?;
+    let trip = &flow.trips[at];
+    let is_opening = trip.tcp().is_some_and(Tcp::is_opening);
+    let resent_for = repeats(flow, at).last().map(|last| last.began() - trip.began());
+    if !is_opening && resent_for.is_none() && has_ended(flow, side) {
+        return None;
+    }
+    // When both directions wait, the one with something to show is the root of it.
+    let other = (at..waits.len())
+        .find(|&other| waits[other] == Wait::Open && flow.trips[other].role != trip.role);
+    let troubles = std::iter::once(at).chain(other).map(|at| trouble_of(flow, side, at, clock));
+    let has_arrived = |trouble: &Break| flow.trips[trouble.trip].last().is_receive();
+    let trouble = troubles.min_by_key(|trouble| (trouble.kind, has_arrived(trouble)))?;
+    let is_told = |error: &Trip| {
+        error.error().is_some_and(|error| error.kind.is_refusal()) && error.fatal_drop().is_none()
+    };
+    if is_opening && trouble.kind.is_observed() && flow.errors_about(Role::Request).any(is_told)
+    {
+        // Linux may send the SYN once more before it believes the error.
+        let gives_up_at = clock.deadline(trip.began()).min(trip.began() + 2 * FELT);
+        let stuck = Outcome::stuck(flow, trouble, trip.began(), clock);
+        return Some(Outcome { until: stuck.until.map(|until| until.min(gives_up_at)), ..stuck });
+    }
+    // Data that is really unacknowledged is sent again and again.
+    let is_resent = resent_for.is_some_and(|span| span >= (clock.timeout / 4).min(FELT / 2));
+    if is_opening || is_resent {
+        return Some(Outcome::stuck(flow, trouble, trip.began(), clock));
+    }
+    let deadline = clock.deadline(trip.began());
+    let so_far = progressing(flow, side, waits, clock);
+    let until = so_far.until.map(|until| until.min(deadline));
+    (clock.now < deadline).then_some(Outcome { is_waiting: until.is_some(), until, ..so_far })
+}
+
+fn progressing(flow: &Flow, side: Option<&ClientSide>, waits: &[Wait], clock: Clock) -> Outcome {
+    let until = (!has_ended(flow, side)).then(|| flow.last_active() + IDLE);
+    let was_felt = |&at: &usize| {
+        waits[at].answered_after().is_some_and(|after| after >= FELT)
+            && repeats(flow, at).next().is_some()
+    };
+    let felt = (0..waits.len()).find(was_felt).map(|at| trouble_of(flow, side, at, clock));
+    let is_ambiguous = |reply| side.is_some_and(|side| side.source(reply) == Source::Ambiguous);
+    let has_progress = waits.iter().any(|wait| wait.answered_after().is_some());
+    let outcome = Outcome::worked(felt, until);
+    match outcome.verdict {
+        Verdict::Ok if !has_progress => Outcome::unknown(BEGAN_BEFORE, until),
+        // The client would not have acknowledged a stranger.
+        Verdict::Ok
+            if flow.trips_of(Role::Request).count() < 2
+                && flow.trips_of(Role::Reply).any(is_ambiguous) =>
+        {
+            Outcome::unknown(AMBIGUOUS, until)
+        }
+        _ => outcome,
+    }
+}

@@ -1,0 +1,226 @@
+//! What is said about a flow. The field names are those of the JSON output, and never change.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use compact_str::CompactString;
+use serde::{Serialize, Serializer};
+
+use crate::track::flow::FlowId;
+use events::rule::Rule;
+use events::{Entry, Protocol, Timestamp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    Degraded,
+    Failed,
+    Unknown,
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Degraded => "degraded",
+            Self::Failed => "failed",
+            Self::Unknown => "unknown",
+        }
+    }
+
+    pub fn is_troubled(self) -> bool {
+        matches!(self, Self::Degraded | Self::Failed)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Report {
+    /// It differs between a run and its replay.
+    #[serde(skip)]
+    pub id: FlowId,
+    #[serde(serialize_with = "as_date")]
+    pub time: Timestamp,
+    pub protocol: Protocol,
+    /// A ping's identifier is the client's port, and its target's port is 0.
+    pub client: SocketAddr,
+    pub target: SocketAddr,
+    /// Where the target was translated to; absent if it was not.
+    pub backend: Option<SocketAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client_name: Option<String>,
+    /// `namespace/name:port`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backend_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dns: Option<DnsExchange>,
+    /// From the first request to the first usable reply.
+    #[serde(rename = "latency_ms", serialize_with = "as_optional_millis")]
+    pub latency: Option<Duration>,
+    /// How often the opening request was sent again.
+    pub retries: u32,
+    pub verdict: Verdict,
+    /// Why the verdict is `unknown`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<&'static str>,
+    /// The root cause comes first.
+    pub findings: Vec<Finding>,
+    pub timeline: Vec<Step>,
+    /// The observation at which it went wrong.
+    #[serde(skip)]
+    pub culprit: Option<Entry>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct DnsExchange {
+    pub name: String,
+    #[serde(rename = "type")]
+    pub record_type: CompactString,
+    pub rcode: Option<CompactString>,
+    pub truncated: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Certainty {
+    /// Every step was observed.
+    Proven,
+    Likely,
+}
+
+impl Certainty {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Proven => "proven",
+            Self::Likely => "likely",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    pub cause: &'static str,
+    pub certainty: Certainty,
+    /// A few words for the verdict's line.
+    pub headline: String,
+    pub summary: String,
+    /// The first line names the flow.
+    pub evidence: Vec<String>,
+    pub fix: String,
+    /// Shell commands that apply the fix, where there are any.
+    pub commands: Vec<String>,
+    /// The netfilter rule at fault.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<ShownRule>,
+}
+
+/// A rule, and the commands that were built for it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ShownRule {
+    #[serde(flatten)]
+    pub rule: Rule,
+    pub list_command: String,
+    /// Empty unless the rule can go without opening more than it names.
+    pub remove_command: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Step {
+    /// Since the flow began.
+    #[serde(rename = "ms", serialize_with = "as_millis")]
+    pub offset: Duration,
+    /// Steps with the same number are about one packet.
+    pub packet: u32,
+    /// `request`, `reply` or `icmp`.
+    pub direction: &'static str,
+    pub node: CompactString,
+    pub namespace: CompactString,
+    pub device: CompactString,
+    /// Such as `veth` or `bridge`.
+    #[serde(skip_serializing_if = "CompactString::is_empty")]
+    pub device_kind: CompactString,
+    pub event: StepKind,
+    pub src: SocketAddr,
+    pub dst: SocketAddr,
+    /// What the packet is, such as `SYN` or `NXDOMAIN`; given once, where it is first seen.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub content: String,
+    /// What happened to it here.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub detail: String,
+    /// `new`, `established`, `related` or `untracked`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub conntrack: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<CompactString>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub function: Option<CompactString>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<Box<ShownRule>>,
+    /// This is where it went wrong.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fault: bool,
+    /// At a reply with the wrong source, the right one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub should_be: Option<SocketAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum StepKind {
+    Seen,
+    In,
+    Out,
+    Dnat,
+    Snat,
+    UnDnat,
+    UnSnat,
+    Bridged,
+    Flooded,
+    Redirected,
+    Conntrack,
+    Rule,
+    Ipvs,
+    Delivered,
+    Dropped,
+}
+
+impl StepKind {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Seen => "seen",
+            Self::In => "in",
+            Self::Out => "out",
+            Self::Dnat => "DNAT",
+            Self::Snat => "SNAT",
+            Self::UnDnat => "un-DNAT",
+            Self::UnSnat => "un-SNAT",
+            Self::Bridged => "bridged",
+            Self::Flooded => "flooded",
+            Self::Redirected => "redirect",
+            Self::Conntrack => "track",
+            Self::Rule => "rule",
+            Self::Ipvs => "IPVS",
+            Self::Delivered => "socket",
+            Self::Dropped => "dropped",
+        }
+    }
+}
+
+pub fn as_date<S: Serializer>(time: &Timestamp, to: S) -> Result<S::Ok, S::Error> {
+    let time = std::time::UNIX_EPOCH + Duration::from_nanos(time.0);
+    to.collect_str(&humantime::format_rfc3339_nanos(time))
+}
+
+fn as_millis<S: Serializer>(span: &Duration, to: S) -> Result<S::Ok, S::Error> {
+    to.serialize_f64(span.as_micros() as f64 / 1000.0)
+}
+
+fn as_optional_millis<S: Serializer>(span: &Option<Duration>, to: S) -> Result<S::Ok, S::Error> {
+    match span {
+        Some(span) => as_millis(span, to),
+        None => to.serialize_none(),
+    }
+}

@@ -1,0 +1,348 @@
+//! One packet's way through the node.
+
+use std::sync::Arc;
+
+use events::observation::{ChecksumState, Conntrack, Drop};
+use events::packet::{Body, Checksum, IcmpError, Tcp, Tunnel, verify_checksums};
+use events::{Event, NodeId, Observation, Packet, Timestamp, Tuple};
+
+/// A network namespace on a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Place {
+    pub node: NodeId,
+    pub netns: u32,
+}
+
+/// An observation with its headers parsed.
+#[derive(Clone, Debug)]
+pub struct Sighting {
+    pub node: NodeId,
+    pub time: Timestamp,
+    pub seen: Arc<Observation>,
+    /// Shared with the sightings next to it that have the same bytes.
+    pub packet: Arc<Packet>,
+}
+
+impl Sighting {
+    pub fn place(&self) -> Place {
+        Place { node: self.node, netns: self.seen.netns }
+    }
+
+    pub fn tuple(&self) -> Tuple {
+        self.packet.tuple
+    }
+
+    pub fn tunnel(&self) -> Option<&Tunnel> {
+        self.packet.tunnel.as_deref()
+    }
+
+    /// The addresses that routing and netfilter see here: the outer ones, inside a tunnel.
+    pub fn outer_tuple(&self) -> Tuple {
+        self.tunnel().map_or(self.tuple(), |tunnel| tunnel.tuple)
+    }
+
+    /// It is from a plain capture rather than from svctrace's probes.
+    pub fn is_plain(&self) -> bool {
+        self.seen.netns == 0
+    }
+
+    pub fn is_receive(&self) -> bool {
+        matches!(self.seen.event, Event::Receive)
+    }
+
+    pub fn is_transmit(&self) -> bool {
+        matches!(self.seen.event, Event::Transmit)
+    }
+
+    pub fn is_hop(&self) -> bool {
+        matches!(self.seen.event, Event::Receive | Event::Transmit | Event::Seen)
+    }
+
+    pub fn is_delivery(&self) -> bool {
+        matches!(self.seen.event, Event::Deliver(_))
+    }
+
+    pub fn drop(&self) -> Option<&Drop> {
+        match &self.seen.event {
+            Event::Drop(drop) => Some(drop),
+            _ => None,
+        }
+    }
+
+    pub fn is_drop_for(&self, reason: &str) -> bool {
+        self.drop().is_some_and(|drop| drop.is(reason))
+    }
+
+    /// It came in whole, with a checksum that nobody has vouched for and that does not match.
+    pub fn is_corrupt(&self) -> bool {
+        self.is_receive()
+            && matches!(self.seen.checksum, ChecksumState::Unchecked | ChecksumState::Summed)
+            && self.seen.bytes.len() >= self.seen.length as usize
+            && matches!(
+                verify_checksums(&self.packet, &self.seen.bytes).1,
+                Checksum::Bad(_) | Checksum::Unfinished(_)
+            )
+    }
+
+    /// The flow's own entry: a tunnel's outer packet has another.
+    pub fn conntrack(&self) -> Option<&Conntrack> {
+        self.seen.tracking.entry().filter(|_| self.packet.tunnel.is_none())
+    }
+
+    /// The kernel reports as a drop what is only a sniffer's copy or a closed socket's leftovers.
+    pub fn is_tidying(&self) -> bool {
+        const FUNCTIONS: [&str; 10] = [
+            "packet_",
+            "tpacket_",
+            "raw_",
+            "rawv6_",
+            "sk_stream_kill_queues",
+            "skb_queue_purge",
+            "inet_sock_destruct",
+            "udp_destruct",
+            "tcp_disconnect",
+            "skb_rbtree_purge",
+        ];
+        self.drop().is_some_and(|drop| {
+            drop.is("QUEUE_PURGE") || FUNCTIONS.iter().any(|name| drop.function.starts_with(name))
+        })
+    }
+
+    /// The kernel drops an ICMP message once it has acted on it, and an echo reply that a raw
+    /// socket has a copy of. Either has arrived.
+    pub fn is_icmp_arlookalike(&self) -> bool {
+        let is_answer =
+            matches!(self.packet.body, Body::Echo { reply: true, .. } | Body::IcmpError(_));
+        is_answer
+            && self.drop().is_some_and(|drop| {
+                matches!(&*drop.function, "icmp_rcv" | "icmpv6_rcv" | "ping_rcv")
+                    && !drop.is("ICMP_CSUM")
+            })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Role {
+    Request,
+    Reply,
+}
+
+impl Role {
+    pub fn opposite(self) -> Self {
+        match self {
+            Self::Request => Self::Reply,
+            Self::Reply => Self::Request,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Request => "request",
+            Self::Reply => "reply",
+        }
+    }
+}
+
+/// The sightings of one packet, never empty, in the order in which it travelled.
+#[derive(Clone, Debug)]
+pub struct Trip {
+    /// For an ICMP error, the role of the packet that it is about.
+    pub role: Role,
+    pub fingerprint: u64,
+    sightings: Vec<Sighting>,
+    /// Some sighting is a drop. Healthy trips are spared the search for one.
+    has_drop: bool,
+    has_delivery: bool,
+    /// It was seen in more than one kernel buffer.
+    has_copies: bool,
+    /// How long its answer took, kept here once that answer may be forgotten to save memory.
+    pub answered_after: Option<std::time::Duration>,
+    /// Its later fragments may be forgotten likewise, and none was known to be lost.
+    pub was_whole: bool,
+}
+
+impl Trip {
+    pub fn new(role: Role, fingerprint: u64, first: Sighting) -> Self {
+        let sightings = Vec::with_capacity(if first.is_plain() { 2 } else { 8 });
+        let mut trip = Self {
+            role,
+            fingerprint,
+            sightings,
+            has_drop: false,
+            has_delivery: false,
+            has_copies: false,
+            answered_after: None,
+            was_whole: false,
+        };
+        trip.insert(0, first);
+        trip
+    }
+
+    pub fn sightings(&self) -> &[Sighting] {
+        &self.sightings
+    }
+
+    pub fn insert(&mut self, position: usize, sighting: Sighting) {
+        self.has_drop |= sighting.drop().is_some();
+        self.has_delivery |= sighting.is_delivery();
+        self.has_copies |=
+            self.sightings.first().is_some_and(|first| first.seen.buffer != sighting.seen.buffer);
+        self.sightings.insert(position, sighting);
+    }
+
+    /// Forgets all but this many, and at least one.
+    pub fn truncate(&mut self, count: usize) {
+        self.sightings.truncate(count.max(1));
+        self.sightings.shrink_to_fit();
+        self.has_drop = self.sightings.iter().any(|sighting| sighting.drop().is_some());
+        self.has_delivery = self.sightings.iter().any(Sighting::is_delivery);
+    }
+
+    /// The last in order, which may be of a stray copy. See [`Self::last`].
+    pub fn latest(&self) -> &Sighting {
+        &self.sightings[self.sightings.len() - 1]
+    }
+
+    pub fn first(&self) -> &Sighting {
+        &self.sightings[0]
+    }
+
+    pub fn began(&self) -> Timestamp {
+        self.first().time
+    }
+
+    pub fn ended(&self) -> Timestamp {
+        self.latest().time
+    }
+
+    pub fn tcp(&self) -> Option<&Tcp> {
+        self.first().packet.tcp()
+    }
+
+    pub fn error(&self) -> Option<&IcmpError> {
+        self.first().packet.icmp_error()
+    }
+
+    pub fn is_continuation(&self) -> bool {
+        matches!(self.first().packet.body, Body::Continuation)
+    }
+
+    /// A packet of the flow itself in this direction, not an ICMP error or a later fragment.
+    pub fn is(&self, role: Role) -> bool {
+        self.role == role && self.error().is_none() && !self.is_continuation()
+    }
+
+    /// The sightings without those of stray copies, which a bridge makes when it floods or is
+    /// promiscuous.
+    pub fn path(&self) -> impl DoubleEndedIterator<Item = &Sighting> + Clone {
+        let has_strays = self.has_drop
+            && self.sightings.iter().any(|sighting| sighting.is_drop_for("OTHERHOST"));
+        self.sightings.iter().filter(move |sighting| {
+            let is_aside = || {
+                sighting.is_tidying()
+                    || self.is_spare_drop(sighting)
+                    || has_strays && self.is_stray(sighting)
+            };
+            !(self.has_drop && is_aside())
+        })
+    }
+
+    /// The drop is of a copy from a flood or a mirror, while another copy reached a host that kept it.
+    pub fn is_spare_drop(&self, dropped: &Sighting) -> bool {
+        if !self.has_copies || dropped.drop().is_none() {
+            return false;
+        }
+        let within = |place| self.sightings.iter().filter(move |it| it.place() == place);
+        let is_on_the_way = dropped.is_drop_for("IP_INADDRERRORS")
+            || within(dropped.place()).any(Sighting::is_transmit);
+        let goes_on = |it: &Sighting| it.is_transmit() || it.drop().is_some() && !it.is_tidying();
+        self.other_copies(dropped).any(|end| {
+            (end.is_delivery() || end.is_receive() && is_on_the_way)
+                && !within(end.place()).any(goes_on)
+        })
+    }
+
+    /// A host discarded it as another's, but a copy also went where the trace does not reach.
+    pub fn may_go_on_unseen(&self) -> bool {
+        let last = self.last();
+        last.is_drop_for("OTHERHOST") && self.other_copies(last).any(Sighting::is_transmit)
+    }
+
+    /// Where each of the packet's other buffers on that node was last seen.
+    fn other_copies(&self, own: &Sighting) -> impl Iterator<Item = &Sighting> {
+        let buffer = |it: &Sighting| (it.node, it.seen.buffer);
+        let seen = self.sightings.iter().filter(|it| !it.is_tidying());
+        let mut later = seen.clone();
+        seen.filter(move |it| {
+            later.next();
+            it.node == own.node
+                && buffer(it) != buffer(own)
+                && !later.clone().any(|other| buffer(other) == buffer(it))
+        })
+    }
+
+    fn is_stray(&self, sighting: &Sighting) -> bool {
+        let within =
+            |place: Place| self.sightings.iter().filter(move |other| other.place() == place);
+        let here = sighting.place();
+        let is_refused_here = within(here).any(|other| {
+            other.is_drop_for("OTHERHOST") && other.seen.device == sighting.seen.device
+        });
+        if !is_refused_here || sighting.is_transmit() {
+            return false;
+        }
+        let came_to_rest = |place| {
+            within(place).any(Sighting::is_receive)
+                && !within(place).any(|other| other.is_transmit() || other.is_drop_for("OTHERHOST"))
+        };
+        within(here).any(Sighting::is_transmit)
+            || self.sightings.iter().any(|other| came_to_rest(other.place()))
+    }
+
+    /// Where the packet was last seen.
+    pub fn last(&self) -> &Sighting {
+        match (self.has_drop, self.has_delivery) {
+            (true, _) => self.last_among_drops(),
+            (false, true) => {
+                self.sightings.iter().rfind(|it| it.is_delivery()).unwrap_or(self.latest())
+            }
+            (false, false) => self.latest(),
+        }
+    }
+
+    fn last_among_drops(&self) -> &Sighting {
+        // A flood goes on to the other ports after the right one has taken its copy.
+        let end = self.path().rfind(|sighting| sighting.is_delivery() || sighting.drop().is_some());
+        let last = self.path().next_back().unwrap_or(self.first());
+        match end {
+            Some(end) if end.is_delivery() || !last.is_hop() || end.is_drop_for("OTHERHOST") => end,
+            _ => last,
+        }
+    }
+
+    /// The drop that ended the trip, if one did.
+    pub fn fatal_drop(&self) -> Option<(&Sighting, &Drop)> {
+        let last = self.has_drop.then(|| self.last())?;
+        last.drop()
+            .filter(|_| !last.is_tidying() && !last.is_icmp_arlookalike())
+            .map(|drop| (last, drop))
+    }
+
+    pub fn find(&self, wanted: impl Fn(&Event) -> bool) -> Option<&Sighting> {
+        self.sightings.iter().find(|sighting| wanted(&sighting.seen.event))
+    }
+
+    pub fn within(&self, place: Place) -> impl DoubleEndedIterator<Item = &Sighting> + Clone {
+        self.path().filter(move |sighting| sighting.place() == place)
+    }
+
+    /// The trace saw the packet leave its sender, rather than come in from outside.
+    pub fn is_born_here(&self) -> bool {
+        let first = self.first();
+        match &first.seen.event {
+            Event::Receive | Event::Seen | Event::Deliver(_) => false,
+            Event::Drop(drop) => drop.arrived_on == 0,
+            _ => true,
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The short form of the observations that every healthy packet makes. MessagePack would cost as
+//! much as all the rest of recording them. docs/recording.md has the layout.
+
+use std::net::{IpAddr, SocketAddr};
+
+use crate::observation::{ChecksumState, Conntrack, ConntrackState, Delivery, Tracking};
+use crate::{Event, Observation, Tuple};
+
+const BRIDGE_NETFILTER: u8 = 1;
+const REDIRECTED: u8 = 1 << 1;
+const EXPECTS_ANSWER: u8 = 1 << 2;
+const CONNECTED: u8 = 1 << 3;
+const IS_REPLY: u8 = 1 << 4;
+
+/// Appends nothing, and gives `None`, if the observation has no short form.
+#[inline]
+pub fn pack(out: &mut Vec<u8>, flags: u8, seen: &Observation) -> Option<()> {
+    let Observation {
+        ref event,
+        buffer,
+        mark,
+        ref tracking,
+        checksum,
+        bridge_netfilter,
+        redirected,
+        segment_size,
+        expects_answer,
+        // The packet block and its interface hold these.
+        netns: _,
+        device: _,
+        bytes: _,
+        length: _,
+        ethernet: _,
+        vlan: _,
+    } = *seen;
+    let (event, delivery) = match event {
+        Event::Seen => (0, None),
+        Event::Receive => (1, None),
+        Event::Transmit => (2, None),
+        Event::Track => (3, None),
+        Event::Deliver(delivery) => (4, Some(&**delivery)),
+        _ => return None,
+    };
+    let checksum = match checksum {
+        ChecksumState::Unknown => 0,
+        ChecksumState::Unchecked => 1,
+        ChecksumState::Verified => 2,
+        ChecksumState::Summed => 3,
+        ChecksumState::Unfinished => 4,
+    };
+    let (tracking, entry) = match tracking {
+        Tracking::Unknown => (0, None),
+        Tracking::None => (1, None),
+        Tracking::Untracked => (2, None),
+        Tracking::Entry(entry) => match entry.state {
+            ConntrackState::New => (3, Some(&**entry)),
+            ConntrackState::Established => (4, Some(&**entry)),
+            ConntrackState::Related => (5, Some(&**entry)),
+        },
+    };
+    if entry.is_some_and(|it| it.zone != 0) {
+        return None;
+    }
+    let bit = |is_set: bool, bit: u8| u8::from(is_set) * bit;
+    let bits = bit(bridge_netfilter, BRIDGE_NETFILTER)
+        | bit(redirected, REDIRECTED)
+        | bit(expects_answer, EXPECTS_ANSWER)
+        | bit(delivery.is_some_and(|it| it.connected), CONNECTED)
+        | bit(entry.is_some_and(|it| it.is_reply), IS_REPLY);
+    let [low, high] = segment_size.to_le_bytes();
+    let start = [[flags, event, checksum, tracking], [bits, 0, low, high]];
+    out.extend_from_slice(
+        [start, [buffer, mark].map(u32::to_le_bytes)].as_flattened().as_flattened(),
+    );
+    if let Some(&Delivery { queued, limit, connected: _ }) = delivery {
+        out.extend_from_slice([queued, limit].map(u32::to_le_bytes).as_flattened());
+    }
+    if let Some(Conntrack { original, reply, status, expires, state: _, is_reply: _, zone: _ }) =
+        entry
+    {
+        out.extend_from_slice([*status, *expires].map(u32::to_le_bytes).as_flattened());
+        for end in [&original.src, &original.dst, &reply.src, &reply.dst] {
+            pack_address(out, end);
+        }
+    }
+    Some(())
+}
+
+#[inline]
+fn pack_address(out: &mut Vec<u8>, address: &SocketAddr) {
+    let [low, high] = address.port().to_le_bytes();
+    match address {
+        SocketAddr::V4(v4) => {
+            let [a, b, c, d] = v4.ip().octets();
+            out.extend_from_slice(&[4, 0, low, high, a, b, c, d]);
+        }
+        SocketAddr::V6(v6) => {
+            out.extend_from_slice(&[6, 0, low, high]);
+            out.extend_from_slice(&v6.ip().octets());
+        }
+    }
+}
+
+/// `bytes` start after the flags. Any that are left over are a later release's.
+pub fn unpack(mut bytes: &[u8]) -> Option<Observation> {
+    let bytes = &mut bytes;
+    let [event, checksum, tracking, bits, _] = take(bytes)?;
+    let segment_size = u16::from_le_bytes(take(bytes)?);
+    let [buffer, mark] = words(bytes)?;
+    let has = |bit| bits & bit != 0;
+    let event = match event {
+        0 => Event::Seen,
+        1 => Event::Receive,
+        2 => Event::Transmit,
+        3 => Event::Track,
+        4 => {
+            let [queued, limit] = words(bytes)?;
+            Event::Deliver(Box::new(Delivery { connected: has(CONNECTED), queued, limit }))
+        }
+        _ => return None,
+    };
+    let mut entry = |state| {
+        let [status, expires] = words(bytes)?;
+        let mut tuple = || Some(Tuple { src: unpack_address(bytes)?, dst: unpack_address(bytes)? });
+        let (original, reply, is_reply) = (tuple()?, tuple()?, has(IS_REPLY));
+        Some(Tracking::Entry(Box::new(Conntrack {
+            state,
+            is_reply,
+            original,
+            reply,
+            status,
+            expires,
+            zone: 0,
+        })))
+    };
+    Some(Observation {
+        event,
+        buffer,
+        mark,
+        segment_size,
+        tracking: match tracking {
+            0 => Tracking::Unknown,
+            1 => Tracking::None,
+            2 => Tracking::Untracked,
+            3 => entry(ConntrackState::New)?,
+            4 => entry(ConntrackState::Established)?,
+            5 => entry(ConntrackState::Related)?,
+            _ => return None,
+        },
+        checksum: match checksum {
+            0 => ChecksumState::Unknown,
+            1 => ChecksumState::Unchecked,
+            2 => ChecksumState::Verified,
+            3 => ChecksumState::Summed,
+            4 => ChecksumState::Unfinished,
+            _ => return None,
+        },
+        bridge_netfilter: has(BRIDGE_NETFILTER),
+        redirected: has(REDIRECTED),
+        expects_answer: has(EXPECTS_ANSWER),
+        ..Observation::default()
+    })
+}
+
+fn unpack_address(bytes: &mut &[u8]) -> Option<SocketAddr> {
+    let [version, _, low, high] = take(bytes)?;
+    let address = match version {
+        4 => IpAddr::from(take::<4>(bytes)?),
+        6 => IpAddr::from(take::<16>(bytes)?),
+        _ => return None,
+    };
+    Some(SocketAddr::new(address, u16::from_le_bytes([low, high])))
+}
+
+fn words(bytes: &mut &[u8]) -> Option<[u32; 2]> {
+    Some([take(bytes)?, take(bytes)?].map(u32::from_le_bytes))
+}
+
+fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
+    bytes.split_off(..N)?.try_into().ok()
+}
