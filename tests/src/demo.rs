@@ -80,6 +80,7 @@ fn words(symptom: Symptom) -> &'static str {
         Symptom::TimesOut => "times out",
         Symptom::Refused => "connection refused",
         Symptom::Unreachable => "unreachable",
+        Symptom::NoPort => "it finds no source port",
         Symptom::Reset => "connection reset",
         Symptom::WrongSource => "reply from an unexpected source",
         Symptom::ServerError => "the server answers with an error",

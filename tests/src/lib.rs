@@ -9,6 +9,7 @@ pub mod case;
 pub mod client;
 pub mod demo;
 pub mod feature;
+pub mod inject;
 pub mod judge;
 pub mod plan;
 pub mod play;

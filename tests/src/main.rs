@@ -10,7 +10,7 @@ use svctrace_lab::play::{Play, Settings};
 use svctrace_lab::scenario::Scenario;
 use svctrace_lab::server::Server;
 use svctrace_lab::stage::sys;
-use svctrace_lab::{demo, runner, scenarios};
+use svctrace_lab::{demo, inject, runner, scenarios};
 
 /// The exit status after which `cargo xtask demo` tries again in a guest.
 const KERNEL_LACKS_FEATURE: i32 = 3;
@@ -47,6 +47,9 @@ struct Options {
     /// Copy the recordings to this folder
     #[arg(long, value_name = "FOLDER")]
     save: Option<PathBuf>,
+    /// Write each fault's recording to this folder of the corpus
+    #[arg(long, value_name = "FOLDER", conflicts_with_all = ["seed", "untraced"])]
+    corpus: Option<PathBuf>,
     /// Stage one scenario's fault and open a shell, in which $FENCE holds the --netns options
     #[arg(long)]
     shell: bool,
@@ -59,6 +62,9 @@ struct Options {
     /// Measure what the binary costs, in place of any scenario
     #[arg(long, value_name = "PART")]
     bench: Option<Bench>,
+    /// Break one random thing for each of this many seeds, from --seed on, and score the findings
+    #[arg(long, value_name = "COUNT")]
+    inject: Option<u64>,
     #[arg(long, hide = true)]
     serve: Option<String>,
 }
@@ -87,12 +93,19 @@ fn run(options: Options) -> Result<bool> {
         Some(path) => std::path::absolute(path)?,
         None => std::env::current_exe()?.with_file_name("svctrace"),
     };
-    let Options { seed, verbose, untraced, retrace, save, .. } = options;
+    let Options { seed, verbose, untraced, retrace, save, corpus, .. } = options;
     ensure!(untraced || svctrace.is_file(), "no {}: run `cargo build`", svctrace.display());
-    let settings = Settings { svctrace, seed, verbose, untraced, retrace, save };
+    let settings = Settings { svctrace, seed, verbose, untraced, retrace, save, corpus };
     sys::isolate()?;
     if let Some(bench) = options.bench {
         return bench.run(&settings.svctrace).map(|()| true);
+    }
+    if let Some(count) = options.inject {
+        return Ok(inject::run(
+            seed..seed + count,
+            &Settings { seed: 0, ..settings },
+            options.jobs.into(),
+        ));
     }
     if options.shell || options.demo {
         let [scenario] = &chosen[..] else {

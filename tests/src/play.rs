@@ -14,6 +14,7 @@ use crate::client::{Client, Symptom, Turn};
 use crate::feature::Feature;
 use crate::judge::{Judge, Trace, flows_of};
 use crate::plan::Lab;
+use crate::scenario::corpus_file;
 use crate::stage::{Process, Stage, output_of, run_here, sys};
 use crate::tracer::{Fence, UNTIL_INPUT_ENDS};
 
@@ -30,6 +31,8 @@ pub struct Settings {
     pub retrace: Vec<String>,
     /// Where to copy the recordings.
     pub save: Option<PathBuf>,
+    /// This kernel's folder of the corpus, if that is to be renewed.
+    pub corpus: Option<PathBuf>,
 }
 
 pub struct Play<'a> {
@@ -52,11 +55,9 @@ impl Play<'_> {
         }
         let judge = self.judge();
         let traces = self.round(false)?;
-        if let Some((whole, nodes)) = traces.split_last() {
-            for (node, trace) in nodes.iter().enumerate() {
-                judge.alone(node, trace).with_context(|| format!("node{} alone", node + 1))?;
-            }
-            judge.whole(whole)?;
+        self.add_to_corpus()?;
+        judge.all(&traces)?;
+        if let Some(whole) = traces.last() {
             let findings = whole.flows.iter().flat_map(|flow| &flow.findings);
             self.found
                 .lock()
@@ -76,6 +77,16 @@ impl Play<'_> {
             self.check_controls().context("the printed fix opens more than its flow")?;
         }
         Ok(())
+    }
+
+    fn add_to_corpus(&self) -> Result<()> {
+        let Some(folder) = &self.settings.corpus else { return Ok(()) };
+        self.recordings(false).iter().enumerate().try_for_each(|(node, recording)| {
+            let file = fs::File::create(corpus_file(folder, self.name, node))?;
+            let mut packed = flate2::write::GzEncoder::new(file, flate2::Compression::best());
+            std::io::copy(&mut fs::File::open(recording)?, &mut packed)?;
+            Ok(packed.try_finish()?)
+        })
     }
 
     pub fn check_controls(&self) -> Result<()> {

@@ -1,7 +1,7 @@
 //! A named way to fill in a lab.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::Result;
 
@@ -47,11 +47,11 @@ impl Scenario {
     }
 
     pub fn needs(&self) -> Vec<Feature> {
-        self.layout.needs().chain(self.plan(0, "").1.needs).collect()
+        self.layout.needs().chain(self.case().needs).collect()
     }
 
     pub fn is_solitary(&self) -> bool {
-        self.needs().contains(&Feature::Guest) || self.plan(0, "").1.is_solitary
+        self.needs().contains(&Feature::Guest) || self.case().is_solitary
     }
 
     pub fn missing_feature(&self) -> Option<Feature> {
@@ -60,17 +60,25 @@ impl Scenario {
 
     /// Hands `work` an empty stage and the plan for it, and clears the stage afterwards.
     pub fn with_play<T>(&self, settings: &Settings, work: impl FnOnce(&Play) -> T) -> Result<T> {
-        static PLAYED: AtomicUsize = AtomicUsize::new(0);
-        let tag = format!("{:x}", 0xa0 + PLAYED.fetch_add(1, Ordering::Relaxed));
-        let (lab, case) = self.plan(settings.seed, &tag);
-        let stage = Stage::new(&tag)?;
+        let (lab, case) = self.plan(settings.seed);
+        let stage = Stage::new(&self.tag())?;
         let name = &self.name;
         let (log, found) = Default::default();
         Ok(work(&Play { name, settings, lab: &lab, case: &case, stage, log, found }))
     }
 
-    fn plan(&self, seed: u64, tag: &str) -> (Lab, Case) {
-        let mut lab = Lab::new(self.layout, Dice::new(&self.name, seed), tag);
+    /// As it is with the default seed.
+    pub fn case(&self) -> Case {
+        self.plan(0).1
+    }
+
+    /// Ends its namespaces' names. It never changes, since the corpus holds those names.
+    pub fn tag(&self) -> String {
+        Dice::new(&self.name, 0).mac()[3..11].replace(':', "")
+    }
+
+    fn plan(&self, seed: u64) -> (Lab, Case) {
+        let mut lab = Lab::new(self.layout, Dice::new(&self.name, seed), &self.tag());
         let case = (self.describe)(&mut lab);
         (lab, case)
     }
@@ -79,4 +87,9 @@ impl Scenario {
 /// A filter is any part of a name, and a final `$` anchors it.
 pub fn matches(name: &str, filter: &str) -> bool {
     format!("{name}$").contains(filter)
+}
+
+/// Where a kernel's folder of the corpus holds one node's recording. Nodes count from 0.
+pub fn corpus_file(folder: &Path, scenario: &str, node: usize) -> PathBuf {
+    folder.join(format!("{}.{}.pcapng.gz", scenario.replace('/', "."), node + 1))
 }

@@ -36,6 +36,8 @@ pub enum Server {
     CrampedApp,
     /// Answers every DNS question with this response code.
     DnsError(u8),
+    /// Answers every DNS question, with another id.
+    DnsWrongId,
     /// Passes every DNS question on to this server.
     DnsForwarder(SocketAddr),
     /// Reads whatever comes, over TCP or UDP, and answers nothing.
@@ -147,6 +149,7 @@ impl Server {
             open.retain(|question| !question.is_finished());
             let reply = match self {
                 Self::DnsError(code) => dns::error_reply(request, code),
+                Self::DnsWrongId => dns::error_reply(&[&[!request[0]], &request[1..]].concat(), 0),
                 Self::DnsForwarder(upstream) if open.len() < MOST_OPEN => {
                     let (socket, request) = (socket.try_clone()?, request.to_vec());
                     open.push(thread::spawn(move || forward(&socket, &request, client, upstream)));

@@ -20,7 +20,7 @@ const UNTRACKED: u64 = 7;
 const CONFIRMED: u32 = 1 << 3;
 
 #[map]
-static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(5, 0);
+static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(6, 0);
 
 /// Programs of different kinds can interrupt each other, so each kind has its own scratch space.
 #[derive(Clone, Copy)]
@@ -30,6 +30,7 @@ pub enum Owner {
     Drop,
     Delivery,
     Kprobe,
+    Held,
 }
 
 #[repr(C)]

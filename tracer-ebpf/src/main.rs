@@ -12,6 +12,7 @@
 #[allow(dead_code, reason = "user space uses the rest")]
 mod abi;
 mod buffer;
+mod calls;
 mod conntrack;
 mod decide;
 mod devices;
@@ -23,6 +24,7 @@ mod hops;
 mod ipvs;
 mod kernel;
 mod loss;
+mod neighbours;
 mod netfilter;
 mod ring;
 mod sample;

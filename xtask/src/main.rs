@@ -23,6 +23,7 @@ use arch::Arch;
 use dist::Profile;
 use guest::{Guest, Series};
 use lab::Lab;
+use matrix::Plan;
 
 /// Development tasks for svctrace. Each installs the tools that it lacks.
 #[derive(Parser)]
@@ -35,6 +36,13 @@ enum Task {
         /// Play it in a guest on this kernel, even if the local one would do
         #[arg(long, value_name = "KERNEL")]
         guest: Option<Series>,
+    },
+    /// Run rustfmt, clippy and the tests that need no root
+    Check,
+    /// Record the scenarios anew, here and in both guests, for `cargo test` to replay
+    Corpus {
+        /// Only the scenarios whose names contain any of these
+        filters: Vec<String>,
     },
     /// Run every check: format, clippy, tests, and the scenarios here and in both guests
     Test {
@@ -104,8 +112,9 @@ fn main() -> ExitCode {
         Task::Demo { name, guest } => name.play(guest),
         Task::Test { everything } => test::all(everything),
         Task::Bench { part } => bench::run(part),
-        Task::Scenarios { everything } => Lab::build()
-            .and_then(|lab| matrix::run_in_guests(&lab, matrix::run_here(&lab)?, everything)),
+        Task::Check => test::check(),
+        Task::Scenarios { everything } => on_every_kernel(Plan { everything, ..Plan::default() }),
+        Task::Corpus { filters } => corpus(&filters),
         Task::Lab { args } => scenarios(None, &args),
         Task::Guest { kernel, args } => scenarios(Some(kernel), &args),
         Task::Kubernetes { local, args } => {
@@ -133,6 +142,21 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn on_every_kernel(plan: Plan) -> Result<()> {
+    let lab = Lab::build()?;
+    matrix::run_in_guests(&lab, matrix::run_here(&lab, plan)?, plan)
+}
+
+fn corpus(filters: &[String]) -> Result<()> {
+    on_every_kernel(Plan { renews_corpus: true, filters, ..Plan::default() })?;
+    if filters.is_empty() {
+        let folder = matrix::corpus_folder("kubernetes", true)?;
+        let args = [format!("--corpus={}", folder.display()), "proxy-behind".into()];
+        kubernetes::Checks::prepare(Profile::Dev)?.run_here(&args)?;
+    }
+    Ok(())
 }
 
 fn scenarios(kernel: Option<Series>, args: &[String]) -> Result<()> {

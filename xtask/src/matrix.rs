@@ -4,12 +4,14 @@
 //! everything is asked for, the guests share out what this kernel has run already.
 
 use std::collections::BTreeSet;
-use std::thread;
+use std::path::PathBuf;
+use std::{fs, thread};
 
 use anyhow::{Result, anyhow, ensure};
 
 use crate::guest::{Guest, Series};
 use crate::lab::Lab;
+use crate::paths;
 use crate::test::phase;
 
 /// The founding reports, which both guests always run.
@@ -50,16 +52,49 @@ impl Outcome {
     }
 }
 
-pub fn run_here(lab: &Lab) -> Result<Outcome> {
-    let here = || Outcome::of("local", |each_line| lab.run_here(&[], each_line));
+/// What to do beyond the usual.
+#[derive(Clone, Copy, Default)]
+pub struct Plan<'a> {
+    /// Both guests run every scenario.
+    pub everything: bool,
+    pub renews_corpus: bool,
+    /// Only the scenarios that match.
+    pub filters: &'a [String],
+}
+
+impl Plan<'_> {
+    /// The lab's arguments on one kernel, and the folder that it writes to.
+    fn on(self, kernel: &str) -> Result<(Vec<String>, Option<PathBuf>)> {
+        let folder = self
+            .renews_corpus
+            .then(|| corpus_folder(kernel, self.filters.is_empty()))
+            .transpose()?;
+        let corpus = folder.iter().map(|folder| format!("--corpus={}", folder.display()));
+        Ok((corpus.chain(self.filters.iter().cloned()).collect(), folder))
+    }
+}
+
+pub fn corpus_folder(name: &str, is_emptied: bool) -> Result<PathBuf> {
+    let folder = paths::root().join("tests/corpus").join(name);
+    if is_emptied && folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(&folder)?;
+    Ok(folder)
+}
+
+pub fn run_here(lab: &Lab, plan: Plan) -> Result<Outcome> {
+    let (args, _) = plan.on("local")?;
+    let here = || Outcome::of("local", |each_line| lab.run_here(&args, each_line));
     let local = phase("scenarios on this kernel", here)?;
     ensure!(local.status == 0, "scenarios failed: {:#?}", local.failed);
     Ok(local)
 }
 
-pub fn run_in_guests(lab: &Lab, local: Outcome, everything: bool) -> Result<()> {
-    let share = |guest| if everything { Vec::new() } else { share(&local, guest) };
-    let mut outcomes = phase("scenarios in the guests", || in_guests(lab, share))?;
+pub fn run_in_guests(lab: &Lab, local: Outcome, plan: Plan) -> Result<()> {
+    let is_shared = !plan.everything && plan.filters.is_empty();
+    let share = |guest| if is_shared { share(&local, guest) } else { Vec::new() };
+    let mut outcomes = phase("scenarios in the guests", || in_guests(lab, plan, share))?;
     outcomes.push(local);
 
     let total =
@@ -74,13 +109,15 @@ pub fn run_in_guests(lab: &Lab, local: Outcome, everything: bool) -> Result<()> 
 }
 
 /// The guests run side by side, and share out the cores.
-fn in_guests(lab: &Lab, share: impl Fn(usize) -> Vec<String>) -> Result<Vec<Outcome>> {
+fn in_guests(lab: &Lab, plan: Plan, share: impl Fn(usize) -> Vec<String>) -> Result<Vec<Outcome>> {
     let guests = Series::ALL.map(Guest::new);
     guests.iter().try_for_each(Guest::prepare)?;
     thread::scope(|scope| {
         let start = |(number, guest): (usize, Guest)| {
             let args = [vec![format!("--jobs={}", guest.cpus + 1)], share(number)].concat();
             scope.spawn(move || {
+                let (more, writable) = plan.on(guest.series.name())?;
+                let (guest, args) = (Guest { writable, ..guest }, [args, more].concat());
                 Outcome::of(guest.series.name(), |each| lab.run_in(&guest, &args, each))
             })
         };

@@ -18,6 +18,7 @@ const TOOLS: &[install::Need] =
     &[("tshark", "tshark"), ("chromium", "chromium"), ("npm", "npm"), ("g++", "g++")];
 
 pub fn all(everything: bool) -> Result<()> {
+    let plan = matrix::Plan { everything, ..Default::default() };
     kubernetes::check_source_of_tools()?;
     phase("format", format)?;
     let lab = beside(|| phase("tools", tools), || phase("build", Lab::build))?;
@@ -25,9 +26,16 @@ pub fn all(everything: bool) -> Result<()> {
     // That guest keeps one core busy, and its clock does not notice what the other does.
     let local = beside(
         || phase("Kubernetes", || checks.run_in_guest(&[])),
-        || sources_and_packages(&lab).and_then(|()| matrix::run_here(&lab)),
+        || sources_and_packages(&lab).and_then(|()| matrix::run_here(&lab, plan)),
     )?;
-    matrix::run_in_guests(&lab, local, everything)
+    matrix::run_in_guests(&lab, local, plan)
+}
+
+/// All that needs neither root nor a tool beyond Rust's own.
+pub fn check() -> Result<()> {
+    phase("format", format)?;
+    phase("clippy", clippy)?;
+    phase("tests", || cargo("test --locked").run())
 }
 
 /// What the build does not need, and mostly has to be downloaded.
@@ -98,21 +106,12 @@ fn clippy() -> Result<()> {
     cargo("clippy --workspace --all-targets --locked -- -D warnings").run()
 }
 
+/// With those that need root, a browser or tshark, which plain `cargo test` ignores.
 fn unit_tests() -> Result<()> {
-    // One package at a time, with the features that the build before it used. The unit tests need a
-    // build of their own, which is far quicker unoptimised.
-    let selections = [
-        "--package svctrace --test *",
-        "--package svctrace --lib --config profile.dev.package.svctrace.opt-level=0",
-        "--package svctrace-lab --lib --config profile.dev.package.svctrace-lab.opt-level=0",
-        "--package xtask",
-    ];
-    selections.iter().try_for_each(|selection| {
-        let mut test = cargo(&format!("test --locked {selection}"));
-        if !is_root() {
-            // Some tests make network namespaces.
-            test.args(["--config", "target.'cfg(unix)'.runner = 'sudo --preserve-env'"]);
-        }
-        test.run()
-    })
+    let mut test = cargo("test --locked");
+    if !is_root() {
+        test.args(["--config", "target.'cfg(unix)'.runner = 'sudo --preserve-env'"]);
+    }
+    test.args(["--", "--include-ignored"]).run()?;
+    cargo("test --locked --package xtask").run()
 }

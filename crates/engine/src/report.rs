@@ -6,7 +6,9 @@ use std::time::Duration;
 use compact_str::CompactString;
 use serde::{Serialize, Serializer};
 
+pub use crate::locate::BreakKind;
 use crate::track::flow::FlowId;
+use events::kernel::{DropReason, Function, LinkKind};
 use events::rule::Rule;
 use events::{Entry, Protocol, Timestamp};
 
@@ -85,7 +87,7 @@ pub struct DnsExchange {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Certainty {
-    /// Every step was observed.
+    /// The mechanism was observed, and no rival is open.
     Proven,
     Likely,
 }
@@ -106,14 +108,53 @@ pub struct Finding {
     /// A few words for the verdict's line.
     pub headline: String,
     pub summary: String,
+    pub r#break: ShownBreak,
     /// The first line names the flow.
     pub evidence: Vec<String>,
+    /// What keeps it from being proven.
+    pub rivals: Vec<Rival>,
+    /// Where the cause is unknown: those that it is not, on the traced part of the path.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ruled_out: Vec<&'static str>,
     pub fix: String,
     /// Shell commands that apply the fix, where there are any.
     pub commands: Vec<String>,
     /// The netfilter rule at fault.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<ShownRule>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct ShownBreak {
+    pub kind: BreakKind,
+    pub last_good: Option<Spot>,
+    /// Absent where nothing more was seen.
+    pub first_bad: Option<Spot>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Spot {
+    pub node: CompactString,
+    pub namespace: String,
+    pub device: CompactString,
+    pub event: StepKind,
+}
+
+/// Another explanation that the trace leaves open.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Rival {
+    /// Absent for one that has no name.
+    pub cause: Option<&'static str>,
+    pub why: String,
+    /// What would settle it.
+    pub check: String,
+}
+
+impl Rival {
+    pub(crate) fn unnamed(why: impl Into<String>, check: impl AsRef<str>) -> Self {
+        let check = crate::explain::sentence(check.as_ref().trim_end_matches('.'));
+        Self { cause: None, why: why.into(), check }
+    }
 }
 
 /// A rule, and the commands that were built for it.
@@ -138,9 +179,8 @@ pub struct Step {
     pub node: CompactString,
     pub namespace: CompactString,
     pub device: CompactString,
-    /// Such as `veth` or `bridge`.
-    #[serde(skip_serializing_if = "CompactString::is_empty")]
-    pub device_kind: CompactString,
+    #[serde(skip_serializing_if = "is_card")]
+    pub device_kind: LinkKind,
     pub event: StepKind,
     pub src: SocketAddr,
     pub dst: SocketAddr,
@@ -154,9 +194,9 @@ pub struct Step {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub conntrack: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub reason: Option<CompactString>,
+    pub reason: Option<DropReason>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub function: Option<CompactString>,
+    pub function: Option<Function>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<Box<ShownRule>>,
     /// This is where it went wrong.
@@ -183,6 +223,8 @@ pub enum StepKind {
     Conntrack,
     Rule,
     Ipvs,
+    Held,
+    Call,
     Delivered,
     Dropped,
 }
@@ -203,10 +245,16 @@ impl StepKind {
             Self::Conntrack => "track",
             Self::Rule => "rule",
             Self::Ipvs => "IPVS",
+            Self::Held => "held",
+            Self::Call => "call",
             Self::Delivered => "socket",
             Self::Dropped => "dropped",
         }
     }
+}
+
+fn is_card(kind: &LinkKind) -> bool {
+    *kind == LinkKind::Card
 }
 
 pub fn as_date<S: Serializer>(time: &Timestamp, to: S) -> Result<S::Ok, S::Error> {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::kernel::LinkKind;
 use serde::{Deserialize, Serialize};
 
 use super::link::Link;
@@ -33,8 +34,8 @@ impl Hidden {
         link.up
             && match self {
                 Self::Xdp => link.has_xdp,
-                Self::Netkit => link.kind == "netkit",
-                Self::Wireguard => link.kind == "wireguard",
+                Self::Netkit => link.kind == LinkKind::Netkit,
+                Self::Wireguard => link.kind == LinkKind::Wireguard,
                 _ => false,
             }
     }

@@ -6,9 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use super::Protocol;
 use super::cluster::{Holder, ServiceSpec};
+use super::holding::{ForwardingEntry, Holding, Sought};
+use super::link::Routes;
 use super::link::{
     Namespace, Neighbour, Offload, Route, RouteQuery, RoutingRule, TcFilter, TunnelPeer,
 };
+use super::observation::Mac;
+use super::rule::IpvsConnections;
 use super::rule::{RuleQuery, RuleSearch, ServiceRules};
 use super::socket::Socket;
 
@@ -67,6 +71,30 @@ pub enum Query {
         protocol: Protocol,
         address: SocketAddr,
     },
+    /// The devices of all traced namespaces that fit, and how each is attached to this one.
+    Holders {
+        netns: u32,
+        of: Sought,
+    },
+    /// The routes of every table that cover the address.
+    Routes {
+        netns: u32,
+        dst: IpAddr,
+    },
+    /// What bridges and tunnels know of a MAC address, and the tunnels' default entries.
+    Forwarding {
+        netns: u32,
+        mac: Mac,
+    },
+    /// How many TCP sockets have this peer.
+    PortUse {
+        netns: u32,
+        peer: SocketAddr,
+    },
+    IpvsConnections {
+        netns: u32,
+        client: SocketAddr,
+    },
     /// This one and the next are for the Kubernetes API. `port` is given for a destination.
     Holder {
         address: IpAddr,
@@ -79,8 +107,32 @@ pub enum Query {
 }
 
 impl Query {
+    /// The namespace that it is about. One for the Kubernetes API has none.
+    pub fn netns(&self) -> Option<u32> {
+        match self {
+            Self::Namespace { netns }
+            | Self::Sysctl { netns, .. }
+            | Self::Offload { netns, .. }
+            | Self::Route(RouteQuery { netns, .. })
+            | Self::RoutingRules { netns, .. }
+            | Self::Neighbours { netns, .. }
+            | Self::NeighbourCount { netns, .. }
+            | Self::TunnelPeers { netns, .. }
+            | Self::TcFilters { netns, .. }
+            | Self::Sockets { netns, .. }
+            | Self::Holders { netns, .. }
+            | Self::Routes { netns, .. }
+            | Self::Forwarding { netns, .. }
+            | Self::PortUse { netns, .. }
+            | Self::IpvsConnections { netns, .. }
+            | Self::Service { netns, .. } => Some(*netns),
+            Self::Rule(query) => Some(query.netns),
+            Self::Holder { .. } | Self::ServiceSpec { .. } => None,
+        }
+    }
+
     pub fn is_for_api(&self) -> bool {
-        matches!(self, Self::Holder { .. } | Self::ServiceSpec { .. })
+        self.netns().is_none()
     }
 }
 
@@ -102,6 +154,11 @@ pub enum Answer {
     Sockets(Vec<Socket>),
     Rule(RuleSearch),
     Service(ServiceRules),
+    Holders(Vec<Holding>),
+    Routes(Routes),
+    Forwarding(Vec<ForwardingEntry>),
+    PortUse(PortUse),
+    IpvsConnections(IpvsConnections),
     Holder(Option<Holder>),
     ServiceSpec(Option<Box<ServiceSpec>>),
 }
@@ -113,4 +170,10 @@ pub struct NeighbourCount {
     pub limit: u32,
     /// How often an entry could not be made since boot.
     pub overflows: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct PortUse {
+    pub open: u32,
+    pub time_wait: u32,
 }

@@ -7,6 +7,8 @@ pub mod blind_spot;
 pub mod cluster;
 pub mod entrance;
 pub mod fact;
+pub mod holding;
+pub mod kernel;
 pub mod link;
 pub mod observation;
 pub mod packet;

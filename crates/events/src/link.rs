@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::entrance::Entrance;
+use super::kernel::{LinkKind, NeighbourState};
 use super::observation::Mac;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,8 +32,9 @@ impl Namespace {
 
     /// It has more than a pod's one device.
     pub fn is_node(&self) -> bool {
-        let is_used =
-            |link: &&Link| link.kind != "loopback" && (link.up || !link.addresses.is_empty());
+        let is_used = |link: &&Link| {
+            link.kind != LinkKind::Loopback && (link.up || !link.addresses.is_empty())
+        };
         self.links.iter().filter(is_used).count() > 1
     }
 
@@ -54,8 +56,7 @@ pub struct Link {
     pub index: u32,
     #[serde(deserialize_with = "device_name")]
     pub name: String,
-    /// As `ip link` spells it, such as `veth` or `bridge`; `loopback`; empty for a real card.
-    pub kind: String,
+    pub kind: LinkKind,
     /// Administratively up.
     pub up: bool,
     pub carrier: bool,
@@ -73,6 +74,9 @@ pub struct Link {
     pub calls_ip6tables: bool,
     pub tunnel: Option<TunnelConfig>,
     pub has_xdp: bool,
+    /// A veth's other end: its index, and this namespace's number for the one that it is in.
+    #[serde(skip)]
+    pub peer: Option<(u32, u32)>,
 }
 
 /// The kernel allows no slash in a name. In a recording, one could lead a sysctl's path elsewhere.
@@ -81,8 +85,16 @@ fn device_name<'de, D: Deserializer<'de>>(from: D) -> Result<String, D::Error> {
 }
 
 impl Link {
+    /// The address is in one of its subnets.
+    pub fn is_on_link(&self, address: IpAddr) -> bool {
+        self.addresses.iter().any(|net| net.contains(&address))
+    }
+
     pub fn is_virtual_pair(&self) -> bool {
-        matches!(&*self.kind, "veth" | "netkit" | "ipvlan" | "macvlan")
+        matches!(
+            self.kind,
+            LinkKind::Veth | LinkKind::Netkit | LinkKind::Ipvlan | LinkKind::Macvlan
+        )
     }
 
     /// The node's end of a pod's veth. One with a subnet of its own is an uplink instead, as on a
@@ -154,14 +166,74 @@ pub struct RoutingRule {
     pub table: u32,
     /// As `ip rule` would print it.
     pub text: String,
+    /// Absent in a recording that did not keep them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub selectors: Option<RuleSelectors>,
+}
+
+/// What a policy rule asks of a packet, besides its mark.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RuleSelectors {
+    pub from: Option<IpNet>,
+    pub to: Option<IpNet>,
+    pub input: Option<String>,
+    pub is_inverted: bool,
+    /// It also goes by ports, a user or the like, or may ignore what its table finds.
+    pub has_more: bool,
+    /// It ends the lookup with an error, and has no table.
+    pub refuses: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Routes {
+    pub covering: Vec<RouteEntry>,
+    /// A few of the main table's routes that lead straight to one other address.
+    pub to_hosts: Vec<RouteEntry>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RouteEntry {
+    pub table: u32,
+    pub prefix: IpNet,
+    pub kind: RouteKind,
+    /// Absent for a route with several next hops.
+    pub device: Option<u32>,
+    pub gateway: Option<IpAddr>,
+    pub metric: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum RouteKind {
+    #[default]
+    Unicast,
+    Local,
+    /// The lookup goes on with the next rule.
+    Throw,
+    /// Blackhole, unreachable and prohibit.
+    #[serde(other)]
+    Refusing,
+}
+
+pub const MAIN_TABLE: u32 = 254;
+
+/// As `ip` spells it.
+pub fn table_name(table: u32) -> String {
+    match table {
+        253 => "default".into(),
+        MAIN_TABLE => "main".into(),
+        255 => "local".into(),
+        number => number.to_string(),
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Neighbour {
     pub device: u32,
     pub mac: Option<Mac>,
-    /// As `ip neigh` spells it, such as `REACHABLE` or `FAILED`.
-    pub state: String,
+    pub state: NeighbourState,
 }
 
 /// Where a tunnel device sends frames for one MAC address.

@@ -7,13 +7,14 @@ use bytes::Bytes;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
+use super::kernel::{DropReason, Function, Subsystem};
 use super::rule::{Action, RuleSite};
 use super::{Tuple, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Observation {
-    /// Inode of the network namespace; 0 in a plain capture. A recording keeps this and the
+    /// Inode of the network namespace, or [`NO_NETNS`]. A recording keeps this and the
     /// device in the packet's interface.
     #[serde(skip)]
     pub netns: u32,
@@ -53,6 +54,16 @@ pub struct Observation {
     /// Noted here because the payload itself is not kept.
     #[serde(skip_serializing_if = "is_default")]
     pub expects_answer: bool,
+}
+
+/// What stands for the namespace of a plain capture, which names none.
+pub const NO_NETNS: u32 = 0;
+
+impl Observation {
+    /// It is from a plain capture rather than from svctrace's probes.
+    pub fn is_plain(&self) -> bool {
+        self.netns == NO_NETNS
+    }
 }
 
 /// Every namespace's loopback device has this index.
@@ -111,6 +122,11 @@ pub enum Event {
     IpvsNoServer,
     /// IPVS is sending it to this server.
     IpvsForward(std::net::SocketAddr),
+    /// It waits on the device for its next hop's MAC address.
+    Held,
+    /// Stands for a [`Record::Call`](crate::Record::Call) among a flow's sightings.
+    #[serde(skip)]
+    Call(Box<crate::socket::FailedCall>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -126,9 +142,9 @@ pub struct Delivery {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Drop {
-    /// The kernel's name without its prefix, such as `NO_SOCKET`. Absent before Linux 5.17.
-    pub reason: Option<CompactString>,
-    pub function: CompactString,
+    /// Absent before Linux 5.17.
+    pub reason: Option<DropReason>,
+    pub function: Function,
     pub caller: CompactString,
     /// Index of the device on which the packet entered this namespace; 0 if it was made here.
     pub arrived_on: u32,
@@ -139,37 +155,40 @@ pub struct Drop {
 }
 
 impl Drop {
-    pub fn is(&self, reason: &str) -> bool {
-        self.reason.as_deref() == Some(reason)
+    pub fn is(&self, reason: DropReason) -> bool {
+        self.reason == Some(reason)
+    }
+
+    pub fn is_in(&self, subsystem: Subsystem) -> bool {
+        self.function.subsystem == subsystem
     }
 
     pub fn is_netfilter(&self) -> bool {
-        self.is("NETFILTER_DROP")
+        self.is(DropReason::Netfilter)
             || self.is_after_queue()
-            || (self.reason.is_none() && self.function == "nf_hook_slow")
+            || self.reason.is_none() && self.is_in(Subsystem::NetfilterHook)
     }
 
     /// The program behind an NFQUEUE dropped it, or the rest of that netfilter hook did.
     pub fn is_after_queue(&self) -> bool {
-        matches!(&*self.function, "nf_reinject" | "nfqnl_reinject")
-    }
-
-    /// A rule sent it to an NFQUEUE that is full, or that no program reads.
-    pub fn is_before_queue(&self) -> bool {
-        self.function == "nf_queue"
+        self.is_in(Subsystem::Reinject)
     }
 
     pub fn is_no_socket(&self) -> bool {
-        self.is("NO_SOCKET")
+        self.is(DropReason::NoSocket)
     }
 
     pub fn is_tc(&self) -> bool {
-        self.reason.as_ref().is_some_and(|reason| reason.starts_with("TC_"))
+        self.reason.as_ref().is_some_and(|reason| reason.name().starts_with("TC_"))
     }
 
-    /// The kernel gave no reason, so only the function says anything.
+    /// With no reason given, the subsystem that made the drop is all that is known.
+    pub fn is_unexplained_in(&self, subsystem: Subsystem) -> bool {
+        self.is_unexplained() && self.is_in(subsystem)
+    }
+
     pub fn is_unexplained(&self) -> bool {
-        self.reason.is_none() || self.is("NOT_SPECIFIED")
+        self.reason.is_none() || self.is(DropReason::NotSpecified)
     }
 }
 

@@ -204,3 +204,21 @@ pub struct Endpoint {
     /// The chain that holds its DNAT rule.
     pub chain: Option<String>,
 }
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct IpvsConnections {
+    /// Those of one client address and port.
+    pub connections: Vec<IpvsConnection>,
+    /// Seconds after which IPVS forgets an idle TCP connection.
+    pub tcp_timeout: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct IpvsConnection {
+    pub protocol: Protocol,
+    pub service: SocketAddr,
+    pub server: SocketAddr,
+    /// Such as `ESTABLISHED`.
+    pub state: String,
+}

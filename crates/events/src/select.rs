@@ -4,7 +4,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
-use super::Protocol;
+use super::{Protocol, Start};
 
 /// The values of one selector are alternatives; different selectors must all hold.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,6 +31,20 @@ impl Selection {
             && self.protocols.is_empty()
             && self.dns_names.is_empty()
             && !self.has_names()
+    }
+
+    /// With no selector, a replay shows the flows that its live runs showed.
+    pub fn for_replay_of(self, nodes: &[Start]) -> Self {
+        let mut ranges = self.service_cidrs.clone();
+        for range in nodes.iter().flat_map(|node| &node.selection.service_cidrs) {
+            if !ranges.contains(range) {
+                ranges.push(*range);
+            }
+        }
+        let recorded = nodes.first().map(|first| &first.selection);
+        let shared = recorded.filter(|&first| nodes.iter().all(|node| node.selection == *first));
+        let chosen = shared.filter(|_| self.is_default()).cloned().unwrap_or(self);
+        Self { service_cidrs: ranges, ..chosen }
     }
 
     pub fn has_names(&self) -> bool {

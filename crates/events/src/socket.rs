@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::Protocol;
+use super::{Protocol, Tuple};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Socket {
@@ -26,4 +26,23 @@ pub struct Socket {
 pub struct Process {
     pub pid: u32,
     pub name: String,
+}
+
+/// A `connect()` or a send that the kernel refused before there was any packet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FailedCall {
+    pub netns: u32,
+    pub call: Call,
+    pub protocol: Protocol,
+    /// The source is unspecified as far as the kernel had not chosen it.
+    pub tuple: Tuple,
+    pub errno: i32,
+    pub process: Process,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Call {
+    Connect,
+    Send,
 }

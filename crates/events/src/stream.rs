@@ -7,7 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::blind_spot::BlindSpot;
+use super::kernel::Probe;
 use super::select::Selection;
+use super::socket::FailedCall;
 use super::{Fact, Observation};
 
 /// Wall-clock nanoseconds since the Unix epoch.
@@ -15,6 +17,12 @@ use super::{Fact, Observation};
     Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
 )]
 pub struct Timestamp(pub u64);
+
+impl Timestamp {
+    pub fn earlier_by(self, span: Duration) -> Self {
+        Self(self.0.saturating_sub(u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)))
+    }
+}
 
 impl Add<Duration> for Timestamp {
     type Output = Self;
@@ -54,10 +62,12 @@ pub enum Record {
     Start(Box<Start>),
     /// Shared, since its flow and the recording both hold it for a while.
     Observation(Arc<Observation>),
+    /// About a socket rather than a packet.
+    Call(Box<FailedCall>),
     Fact(Box<Fact>),
     Loss(Box<Loss>),
     /// Everything that this node saw before this time is already in the stream. Flows are
-    /// concluded only at ticks, and the facts that a tick asks for come before the next one.
+    /// concluded only at ticks.
     Tick,
     /// The node stopped recording in good order.
     End,
@@ -129,8 +139,12 @@ pub struct Coverage {
 }
 
 impl Coverage {
-    pub fn has(&self, probe: &str) -> bool {
-        self.attached.iter().any(|name| name == probe)
+    pub fn is_attached(&self, attachment: &str) -> bool {
+        self.attached.iter().any(|name| name == attachment)
+    }
+
+    pub fn has(&self, probe: Probe) -> bool {
+        probe.attachments().iter().any(|name| self.is_attached(name))
     }
 }
 

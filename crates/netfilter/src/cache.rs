@@ -7,8 +7,8 @@ use super::catalog::Listing;
 use super::legacy::{self, Outline};
 use super::nft::Reader;
 use super::table::Table;
-use events::rule::ServicePort;
 use crate::ipvs;
+use events::rule::ServicePort;
 
 /// A copy is kept this many times as long as it took to read, even if the rules have changed.
 /// That bounds the share of one core that a constantly rewritten ruleset can take.

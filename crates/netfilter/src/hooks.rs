@@ -7,6 +7,7 @@ use super::nft::Reader;
 use super::packet::{Packet, State, device_name, route_type, status};
 use super::table::{Base, Family, Table};
 use super::walk::{Hit, Walk, include};
+use events::kernel::LinkKind;
 use events::link::Namespace;
 use events::observation::ConntrackState;
 use events::rule::{Action, Hook, PacketState, RuleQuery};
@@ -171,7 +172,7 @@ impl<'a> Journey<'a> {
         let may_be_bridged = |name: Option<&str>| {
             let link = namespace.links.iter().find(|link| Some(&*link.name) == name);
             name != Some("")
-                && link.is_none_or(|link| link.kind == "bridge" || link.master.is_some())
+                && link.is_none_or(|link| link.kind == LinkKind::Bridge || link.master.is_some())
         };
         let bridged =
             may_be_bridged(query.input.as_deref()) || may_be_bridged(query.output.as_deref());

@@ -2,11 +2,13 @@
 //!
 //! They are read from /proc, since looking up the generic netlink family would load the module.
 
+use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::{fs, io};
 
 use events::Protocol;
-use events::rule::{Endpoint, ServicePort};
+use events::rule::{Endpoint, IpvsConnection, IpvsConnections, ServicePort};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
 
 /// The TCP and UDP services of the calling thread's namespace.
 pub fn virtual_services() -> io::Result<Vec<ServicePort>> {
@@ -15,6 +17,35 @@ pub fn virtual_services() -> io::Result<Vec<ServicePort>> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         Err(error) => Err(error),
     }
+}
+
+/// The calling thread's namespace's entries for one client address and port.
+pub fn connections(client: SocketAddr) -> io::Result<IpvsConnections> {
+    let table = match fs::File::open("/proc/thread-self/net/ip_vs_conn") {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Default::default()),
+        table => BufReader::new(table?),
+    };
+    let own = |line: String| connection(&line).filter(|(from, _)| *from == client);
+    let connections = table.lines().map_while(Result::ok).filter_map(own).map(|it| it.1).collect();
+    Ok(IpvsConnections { connections, tcp_timeout: tcp_timeout() })
+}
+
+/// With its client.
+fn connection(line: &str) -> Option<(SocketAddr, IpvsConnection)> {
+    let words: Vec<_> = line.split_whitespace().collect();
+    let end = |at: usize| Some(SocketAddr::new(ip(words.get(at)?)?, port(words.get(at + 1)?)?));
+    let protocol = if *words.first()? == "TCP" { Protocol::Tcp } else { Protocol::Udp };
+    let state = (*words.get(7)?).into();
+    Some((end(1)?, IpvsConnection { protocol, service: end(3)?, server: end(5)?, state }))
+}
+
+fn tcp_timeout() -> Option<u32> {
+    const IP_VS_SO_GET_TIMEOUT: i32 = 1158;
+    let socket =
+        socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None).ok()?;
+    let mut timeouts = [0; 12];
+    crate::sockopt::get(socket, libc::IPPROTO_IP, IP_VS_SO_GET_TIMEOUT, &mut timeouts).ok()?;
+    timeouts.first_chunk().map(|tcp| u32::from_ne_bytes(*tcp))
 }
 
 fn parse(table: &str) -> Vec<ServicePort> {
@@ -65,12 +96,18 @@ fn real_server(line: &str) -> Option<(SocketAddr, u32)> {
 
 /// `0A60000A:0035` or `[fd00:0000:…]:0035`.
 fn socket_address(word: &str) -> Option<SocketAddr> {
-    let (host, port) = word.rsplit_once(':')?;
-    let ip: IpAddr = match host.strip_prefix('[') {
-        Some(host) => host.strip_suffix(']')?.parse().ok()?,
-        None => Ipv4Addr::from_bits(u32::from_str_radix(host, 16).ok()?).into(),
-    };
-    Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
+    let (host, number) = word.rsplit_once(':')?;
+    Some(SocketAddr::new(ip(host.trim_matches(['[', ']']))?, port(number)?))
+}
+
+fn ip(word: &str) -> Option<IpAddr> {
+    word.parse()
+        .ok()
+        .or_else(|| Some(Ipv4Addr::from_bits(u32::from_str_radix(word, 16).ok()?).into()))
+}
+
+fn port(word: &str) -> Option<u16> {
+    u16::from_str_radix(word, 16).ok()
 }
 
 #[cfg(test)]

@@ -32,6 +32,7 @@ use std::time::Instant;
 
 use self::cache::{Cache, Freshness};
 use self::hooks::Journey;
+pub use self::ipvs::connections as ipvs_connections;
 use self::nft::Reader;
 use self::search::Search;
 use self::services::Services;

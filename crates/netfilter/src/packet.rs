@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use events::kernel::LinkKind;
 use ipnet::IpNet;
 
 use super::field::{Bits, End, Field, Side, Truth, address_number, name_number, state, xt_state};
@@ -234,11 +235,13 @@ pub fn device_name<'a>(
     let master = link.master.and_then(|index| namespace.link(index));
     // IP hooks are told of the bridge or bond, and the bridge's own hooks of the port.
     match family {
-        Family::Bridge if link.kind == "bridge" => None,
+        Family::Bridge if link.kind == LinkKind::Bridge => None,
         Family::Bridge | Family::Netdev => Some(seen),
         _ if hook == Hook::Ingress => Some(seen),
         _ => match master {
-            Some(master) if matches!(&*master.kind, "bridge" | "bond") => Some(&master.name),
+            Some(master) if matches!(master.kind, LinkKind::Bridge | LinkKind::Bond) => {
+                Some(&master.name)
+            }
             Some(_) => None,
             None => Some(seen),
         },

@@ -11,9 +11,7 @@ use super::nft::Reader;
 use super::table::Table;
 use events::link::Namespace;
 use events::observation::ConntrackState;
-use events::rule::{
-    Action, Endpoint, Hook, PacketState, RuleQuery, ServicePort, ServiceRules,
-};
+use events::rule::{Action, Endpoint, Hook, PacketState, RuleQuery, ServicePort, ServiceRules};
 use events::{Protocol, Tuple};
 
 const MAX_SIBLINGS: usize = 32;

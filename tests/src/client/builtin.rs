@@ -29,12 +29,14 @@ impl Host {
             for questions in &groups {
                 let socket = udp_socket(server, port, turn.patience)?;
                 socket.connect(server)?;
-                for (name, record) in questions {
-                    socket.send(&dns::query(name, *record))?;
-                }
+                let queries: Vec<_> =
+                    questions.iter().map(|(name, record)| dns::query(name, *record)).collect();
+                queries.iter().try_for_each(|query| socket.send(query).map(drop))?;
                 for _ in questions {
                     let mut reply = [0; 512];
-                    socket.recv(&mut reply)?;
+                    while !queries.iter().any(|query| dns::answers(&reply, query)) {
+                        socket.recv(&mut reply)?;
+                    }
                     if dns::symptom(&reply) != Symptom::Works {
                         return Ok(Symptom::ServerError);
                     }

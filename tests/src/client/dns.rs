@@ -39,3 +39,7 @@ pub fn symptom(reply: &[u8]) -> Symptom {
         _ => Symptom::ServerError,
     }
 }
+
+pub fn answers(reply: &[u8], query: &[u8]) -> bool {
+    reply[..2] == query[..2] && reply[2] & 0x80 != 0
+}

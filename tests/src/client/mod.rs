@@ -25,6 +25,8 @@ pub enum Symptom {
     Refused,
     Unreachable,
     Reset,
+    /// `connect()` finds no source port.
+    NoPort,
     /// The answer came from another address than the one asked.
     WrongSource,
     /// SERVFAIL or REFUSED.
@@ -75,6 +77,7 @@ impl Client {
         mask.thread_set_mask()?;
         result.or_else(|error| match error.downcast_ref().map(io::Error::kind) {
             Some(ErrorKind::WouldBlock | ErrorKind::TimedOut) => Ok(Symptom::TimesOut),
+            Some(ErrorKind::AddrNotAvailable) => Ok(Symptom::NoPort),
             Some(ErrorKind::ConnectionRefused) => Ok(Symptom::Refused),
             Some(ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => Ok(Symptom::Reset),
             Some(
@@ -125,7 +128,7 @@ impl Client {
     pub fn made(&self, protocol: &str, client: IpAddr, target: SocketAddr) -> bool {
         let is_ping = self.protocol == Protocol::Icmp;
         protocol == self.protocol.to_string()
-            && client == self.from.address
+            && (client == self.from.address || client.is_unspecified())
             && target.ip() == self.target.ip()
             && (is_ping || target.port() == self.target.port())
     }

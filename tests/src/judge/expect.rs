@@ -15,12 +15,9 @@ pub struct Expect {
     /// Empty when the flow must not be reported at all.
     verdicts: Vec<&'static str>,
     pub cause: Option<&'static str>,
-    /// With kprobes. Without them, `likely` may stand for `proven`.
-    certainty: Option<&'static str>,
-    /// Honest causes for a kernel without kprobes.
-    lesser: Vec<&'static str>,
-    /// Causes that are as right as `cause`.
-    equals: Vec<&'static str>,
+    is_likely: bool,
+    /// The cause that a kernel without kprobes must give, as `likely`, if it cannot do as well.
+    lesser: Option<&'static str>,
     names: Vec<String>,
     names_with_kprobes: Vec<String>,
     never_names: Vec<String>,
@@ -43,12 +40,7 @@ impl Expect {
 
     /// A failed flow whose first finding is this, and proven.
     pub fn failed(cause: &'static str) -> Self {
-        Self {
-            verdicts: vec!["failed"],
-            cause: Some(cause),
-            certainty: Some("proven"),
-            ..Self::default()
-        }
+        Self { verdicts: vec!["failed"], cause: Some(cause), ..Self::default() }
     }
 
     pub fn degraded(cause: &'static str) -> Self {
@@ -57,20 +49,15 @@ impl Expect {
 
     /// The cause cannot be observed here, so claiming proof would be wrong.
     pub fn likely(self) -> Self {
-        Self { certainty: Some("likely"), ..self }
+        Self { is_likely: true, ..self }
     }
 
-    /// The cause takes some inference, and either certainty can be defended.
-    pub fn proven_or_likely(self) -> Self {
-        Self { certainty: None, ..self }
+    pub fn likely_without_kprobes(self) -> Self {
+        Self { lesser: self.cause, ..self }
     }
 
-    pub fn or_without_kprobes(self, causes: &[&'static str]) -> Self {
-        Self { lesser: causes.to_vec(), ..self }
-    }
-
-    pub fn or(self, causes: &[&'static str]) -> Self {
-        Self { equals: causes.to_vec(), ..self }
+    pub fn without_kprobes(self, cause: &'static str) -> Self {
+        Self { lesser: Some(cause), ..self }
     }
 
     /// Words that the finding's summary or evidence must hold. `a|b` accepts either.
@@ -119,10 +106,9 @@ impl Expect {
         !self.verdicts.is_empty()
     }
 
-    /// Every cause that would not be a wrong one.
-    pub fn causes(&self, kprobes: bool) -> impl Iterator<Item = &'static str> {
-        let lesser = self.lesser.iter().filter(move |_| !kprobes);
-        self.cause.iter().chain(&self.equals).chain(lesser).copied()
+    /// The cause that is due on this kernel.
+    pub fn cause_with(&self, kprobes: bool) -> Option<&'static str> {
+        self.lesser.filter(|_| !kprobes).or(self.cause)
     }
 
     pub fn check(&self, flow: &Flow, kprobes: bool) -> Result<()> {
@@ -143,18 +129,21 @@ impl Expect {
         if let Some(word) = self.shows.iter().find(|word| !mentions(&details, word)) {
             bail!("the flow should show `{word}`: {details}");
         }
-        let Some(cause) = self.cause else {
+        let Some(cause) = self.cause_with(kprobes) else {
             ensure!(flow.findings.is_empty(), "there should be no finding");
             return Ok(());
         };
         let first =
             flow.findings.first().with_context(|| format!("the cause should be {cause}"))?;
-        let allowed: Vec<_> = self.causes(kprobes).collect();
         ensure!(
-            flow.findings.iter().all(|finding| allowed.contains(&&*finding.cause)),
-            "the only cause should be {}",
-            allowed.join(" or ")
+            flow.findings.iter().all(|it| it.cause == cause),
+            "the only cause should be {cause}"
         );
+        let is_likely = self.is_likely || self.lesser.is_some() && !kprobes;
+        let certainty = if is_likely { "likely" } else { "proven" };
+        ensure!(first.certainty == certainty, "it should be {certainty}");
+        ensure!(is_likely != first.rivals.is_empty(), "just what is not proven has rivals");
+        ensure!(first.rivals.iter().all(|it| it["check"] != ""), "each rival needs its check");
         ensure!(!first.fix.is_empty(), "the finding should say what to do");
         let is_harmful =
             |command: &&String| HARMFUL.split('|').any(|words| command.contains(words));
@@ -171,13 +160,8 @@ impl Expect {
         if let Some(word) = self.never_names.iter().find(|word| mentions(&first.summary, word)) {
             bail!("the finding should not blame `{word}`");
         }
-        if first.cause != cause && !self.equals.contains(&&*first.cause) {
+        if self.cause != Some(cause) {
             return Ok(());
-        }
-        match self.certainty {
-            Some("proven") if !kprobes || first.cause != cause => {}
-            Some(certainty) => ensure!(first.certainty == certainty, "it should be {certainty}"),
-            None => {}
         }
         let text = format!("{}\n{}", first.summary, first.evidence.join("\n"));
         let due = self.names.iter().chain(self.names_with_kprobes.iter().filter(|_| kprobes));
@@ -213,6 +197,7 @@ mod tests {
 
     fn flow(cause: &str, certainty: &str, summary: &str) -> Flow {
         let finding = json!({"cause": cause, "certainty": certainty, "summary": summary,
+            "break": {}, "rivals": if certainty == "likely" { json!([{"check": "look"}]) } else { json!([]) },
             "evidence": [], "fix": "mend it", "commands": []});
         let flow = json!({"protocol": "udp", "client": "10.0.0.1:9", "target": "10.0.0.2:53",
             "verdict": "failed", "findings": [finding], "timeline": []});
@@ -227,11 +212,11 @@ mod tests {
     }
 
     #[test]
-    fn a_lesser_finding_passes_only_without_kprobes() {
-        let expect = Expect::failed("rule-drop").or_without_kprobes(&["netfilter-drop"]);
-        for lesser in [flow("netfilter-drop", "proven", ""), flow("rule-drop", "likely", "")] {
-            assert!(expect.check(&lesser, false).is_ok());
-            assert!(expect.check(&lesser, true).is_err());
+    fn each_kernel_has_one_right_finding() {
+        let expect = Expect::failed("rule-drop").likely_without_kprobes();
+        for (certainty, kprobes) in [("proven", true), ("likely", false)] {
+            assert!(expect.check(&flow("rule-drop", certainty, ""), kprobes).is_ok());
+            assert!(expect.check(&flow("rule-drop", certainty, ""), !kprobes).is_err());
         }
         assert!(expect.check(&flow("no-route", "likely", ""), false).is_err());
     }

@@ -16,6 +16,15 @@ pub struct Judge<'a> {
 }
 
 impl Judge<'_> {
+    /// The last trace is the whole one, and any before it are those of the single nodes.
+    pub fn all(&self, traces: &[Trace]) -> Result<()> {
+        let Some((whole, nodes)) = traces.split_last() else { return Ok(()) };
+        self.whole(whole)?;
+        nodes.iter().enumerate().try_for_each(|(node, trace)| {
+            self.alone(node, trace).with_context(|| format!("node{} alone", node + 1))
+        })
+    }
+
     /// Judges a trace that saw every node.
     pub fn whole(&self, trace: &Trace) -> Result<()> {
         ensure!(trace.lost_events() == 0, "{} events were lost", trace.lost_events());
@@ -39,7 +48,7 @@ impl Judge<'_> {
         ensure!(trace.lost_events() == 0, "{} events were lost", trace.lost_events());
         let mut allowed = self.case.side_effects.clone();
         for attempt in self.case.attempts() {
-            allowed.extend(attempt.expect.causes(self.kprobes));
+            allowed.extend(attempt.expect.cause_with(self.kprobes));
             allowed.extend(VAGUE.iter().filter(|_| attempt.expect.cause.is_some()));
             let mut flows = flows_of(&attempt.client, trace);
             if attempt.expect.cause.is_none() && !flows.is_empty() {
@@ -50,7 +59,7 @@ impl Judge<'_> {
                 );
             }
             for (_, expect) in attempt.alone.iter().filter(|(index, _)| *index == node) {
-                allowed.extend(expect.causes(self.kprobes));
+                allowed.extend(expect.cause_with(self.kprobes));
                 if flows.is_empty() {
                     // Past the other node's NAT, only the protocol is left to know it by.
                     let protocol = attempt.client.protocol.to_string();

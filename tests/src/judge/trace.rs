@@ -31,7 +31,9 @@ pub struct Finding {
     pub cause: String,
     pub certainty: String,
     pub summary: String,
+    pub r#break: Value,
     pub evidence: Vec<String>,
+    pub rivals: Vec<Value>,
     pub fix: String,
     pub commands: Vec<String>,
     pub rule: Option<Value>,
@@ -106,9 +108,10 @@ impl Flow {
 impl std::fmt::Display for Flow {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} {} → {}: {}", self.protocol, self.client, self.target, self.verdict)?;
-        for Finding { cause, certainty, summary, evidence, .. } in &self.findings {
+        for Finding { cause, certainty, summary, evidence, rivals, .. } in &self.findings {
             write!(f, "\n  {cause}, {certainty}: {summary}")?;
             evidence.iter().try_for_each(|line| write!(f, "\n    {line}"))?;
+            rivals.iter().try_for_each(|rival| write!(f, "\n    open: {rival}"))?;
         }
         Ok(())
     }

@@ -72,7 +72,9 @@ pub fn proxy_behind(world: &World) -> Result<()> {
                 world.api.text("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices")?;
             Ok(!slices.contains("cart-0") && slices.contains("fresh-"))
         })?;
-        world.trace("", &curl(&[old, new]))
+        let record =
+            world.corpus.as_ref().map(|it| format!("-w {}/proxy-behind.pcapng", it.display()));
+        world.trace(&record.unwrap_or_default(), &curl(&[old, new]))
     });
     signal(Signal::SIGCONT)?;
     world.api.delete(&services)?;

@@ -66,6 +66,9 @@ struct Options {
     /// Measure svctrace's memory beside 5,000 Services and 20,000 pods, and check nothing else
     #[arg(long)]
     scale: bool,
+    /// Write the recordings for the corpus to this folder
+    #[arg(long, value_name = "FOLDER")]
+    corpus: Option<PathBuf>,
     /// Run this shell command after the checks, while the cluster is still up
     #[arg(long, value_name = "COMMAND")]
     then: Option<String>,
@@ -92,7 +95,7 @@ fn run(options: &Options) -> Result<bool> {
     sys::isolate()?;
     let start = Instant::now();
     api::IS_VERBOSE.store(options.verbose, Ordering::Relaxed);
-    let world = World::new(&options.tools)?;
+    let world = World { corpus: options.corpus.clone(), ..World::new(&options.tools)? };
     println!("Kubernetes is up ({} s)", start.elapsed().as_secs());
     if options.scale {
         return scale::measure(&world).map(|()| true);

@@ -38,6 +38,8 @@ pub struct World {
     pub dns_service: Value,
     pub mode: Cell<Option<Mode>>,
     pub has_kubelets: Cell<bool>,
+    /// Where to leave the recordings that `cargo test` replays.
+    pub corpus: Option<PathBuf>,
 }
 
 impl World {
@@ -69,6 +71,7 @@ impl World {
             built: std::env::current_exe()?.parent().context("no folder")?.into(),
             tools: tools.into(),
             mode: Cell::new(None),
+            corpus: None,
             has_kubelets: Cell::new(false),
             stage,
             api,

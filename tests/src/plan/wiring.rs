@@ -12,6 +12,14 @@ impl Lab {
         if self.layout.overlay == Overlay::None { 1500 } else { 1420 }
     }
 
+    /// The gateway of that node's pods.
+    pub fn gateway(&self, node: &Node) -> String {
+        match self.layout.bridged {
+            true => node.gateway().to_string(),
+            false => self.layout.by_family(GATEWAY.0, GATEWAY.1).into(),
+        }
+    }
+
     pub(super) fn wire_nodes(&self) -> Step {
         let each =
             |step: fn(&Self, &Node) -> Step| self.nodes.iter().map(|n| step(self, n)).collect();
@@ -41,7 +49,7 @@ impl Lab {
                 ),
             )
         } else {
-            let gateway = self.layout.by_family(GATEWAY.0, GATEWAY.1);
+            let gateway = self.gateway(node);
             (
                 format!("link set {veth} address {VETH_MAC} up\nroute add {address} dev {veth}"),
                 format!(

@@ -1,6 +1,6 @@
 //! A network card that gets a tunnel's checksum offload wrong, and the faults that look like it.
 
-use super::filter::{RULE_UNKNOWN, by_policy};
+use super::filter::by_policy;
 use super::healthy::everything;
 use super::prelude::*;
 use crate::judge::VAGUE;
@@ -56,7 +56,7 @@ fn pod_to_service(lab: &mut Lab, card: Card, merged: Expect) -> Case {
 fn bad_checksum(lab: &mut Lab, cause: &'static str) -> Case {
     let (near, far) = (lab.first_node(), lab.last_node());
     pod_to_service(lab, Card::LeavesUnfinished, Expect::failed(cause))
-        .alone(&far, Expect::failed(cause).proven_or_likely().naming(&[&near.address, &"checksum"]))
+        .alone(&far, Expect::failed(cause).naming(&[&near.address, &"checksum"]))
         .printed_fix(offload_off(&near))
 }
 
@@ -71,11 +71,11 @@ fn outer_checksum(lab: &mut Lab) -> Case {
 }
 
 fn lost() -> Expect {
-    Expect::failed("lost-between-nodes").naming(&[&"node1", &"node2"])
+    Expect::failed("lost-between-nodes").likely().naming(&[&"node1", &"node2"])
 }
 
 fn swallowed(lab: &mut Lab) -> Case {
-    let merged = lost().or(&["tunnel-offload-suspected"]).advising(&[&"ethtool"]);
+    let merged = lost().advising(&[&"ethtool"]);
     pod_to_service(lab, Card::Swallows, merged).fix(offload_off(&lab.first_node()))
 }
 
@@ -87,7 +87,7 @@ fn swallowed_without_contrast(lab: &mut Lab) -> Case {
     let (_, app) = lab.app(&far);
     Case::fault(near.fit_card(Card::Swallows))
         .attempt(web.get(app.target()), TimesOut, lost().likely())
-        .alone(&near, Expect::failed(VAGUE[1]).proven_or_likely().naming(&[&near.device]))
+        .alone(&near, Expect::failed(VAGUE[1]).likely().naming(&[&near.device]))
         .fix(offload_off(&near))
 }
 
@@ -108,7 +108,7 @@ fn node_port_checksum(lab: &mut Lab) -> Case {
     let (near, far) = (lab.first_node(), lab.last_node());
     let expect = Expect::failed("tunnel-inner-checksum");
     node_port(lab, far.fit_card(Card::LeavesUnfinished), naming_offload(expect.clone(), &far))
-        .alone(&near, expect.proven_or_likely().naming(&[&far.address]))
+        .alone(&near, expect.naming(&[&far.address]))
         .printed_fix(offload_off(&far))
 }
 
@@ -121,7 +121,7 @@ pub fn filtered_port(lab: &Lab) -> (Step, Step, Expect) {
     };
     let rule = format!("INPUT {matching} -m comment --comment host-firewall -j DROP");
     let expect = Expect::failed("tunnel-port-filtered")
-        .or_without_kprobes(RULE_UNKNOWN)
+        .likely_without_kprobes()
         .naming(&[&what])
         .naming_with_kprobes(&[&"INPUT", &"host-firewall"]);
     let change = |verb| lab.iptables(&far, "filter", format!("{verb} {rule}"));

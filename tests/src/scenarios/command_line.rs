@@ -197,7 +197,7 @@ fn select_by_default(lab: &mut Lab) -> Case {
         .works(web.get(app.target()))
         .attempt(web.get(pod.endpoint()), Works, Expect::unreported())
         .attempt(web.echo(pod.endpoint()), Works, Expect::unreported())
-        .attempt(web.get(pod.at(9)), Refused, Expect::failed("nothing-listens").or(&["refused"]))
+        .attempt(web.get(pod.at(9)), Refused, Expect::failed("nothing-listens"))
 }
 
 /// The backend's address comes only after DNAT, yet the flow is kept from its first hop.

@@ -5,7 +5,6 @@ use std::net::{SocketAddr, TcpStream};
 use anyhow::{Result, ensure};
 use socket2::{Domain, Socket, Type};
 
-use super::filter::RULE_UNKNOWN;
 use super::prelude::*;
 use crate::client::{connect, http_get};
 use crate::judge::{Trace, flows_of};
@@ -23,6 +22,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("conntrack/insert-race", &[ROUTED], insert_race);
     all.add("conntrack/zone-of-reply", &[ROUTED], |lab| zone_mismatch(lab, true));
     all.add("conntrack/zone-of-request", &[ROUTED.ipv6()], |lab| zone_mismatch(lab, false));
+    all.add("conntrack/zone-of-segment", &[ROUTED], zone_of_segment);
     all.add("healthy/resolved-clash", &[ROUTED], resolved_clash);
     all.add("healthy/port-reused", &[ROUTED], port_reused);
 }
@@ -64,6 +64,20 @@ fn zone_mismatch(lab: &mut Lab, of_reply: bool) -> Case {
         .fix(put_in_zone(second))
 }
 
+/// A SYN-ACK that finds no entry makes none, so its zone does not show.
+fn zone_of_segment(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let ((pod, app), zone) = (lab.app(&node), lab.dice.port());
+    let put_in_zone = |pod: &Pod| {
+        lab.iptables(&node, "raw", format!("-A PREROUTING -i {} -j CT --zone {zone}", pod.veth))
+    };
+    let expect = Expect::failed("conntrack-zone-mismatch").likely().naming(&[&zone]);
+    Case::fault(put_in_zone(&web))
+        .attempt(web.get(app.target()), TimesOut, expect)
+        .fix(put_in_zone(&pod))
+}
+
 /// Source NAT has one port to give, and the first pod's flow will have it.
 struct OnePort {
     first: Pod,
@@ -79,7 +93,7 @@ fn one_port(lab: &mut Lab, protocol: Protocol) -> OnePort {
     let rule =
         format!("POSTROUTING -o {} -p {protocol} -j MASQUERADE --to-ports {port}", node.device);
     let expect = Expect::failed("conntrack-clash")
-        .or_without_kprobes(RULE_UNKNOWN)
+        .likely_without_kprobes()
         .naming(&[&first.address, &node.at(port)]);
     let case = Case::fault(lab.iptables(&node, "nat", format!("-I {rule}")))
         .fix(lab.iptables(&node, "nat", format!("-D {rule}")))
@@ -135,7 +149,7 @@ fn port_held_from_before(lab: &mut Lab) -> Case {
     let OnePort { first, second, mut case, .. } = one_port(lab, Tcp);
     let server = outside_app(lab);
     case.fault = case.fault.map(|rule| rule.then(first.open_connection(server)));
-    let expect = Expect::failed("conntrack-clash").or_without_kprobes(RULE_UNKNOWN);
+    let expect = Expect::failed("conntrack-clash").likely_without_kprobes();
     case.options(format!("--port {}", server.port()))
         .attempt(second.get(server), TimesOut, expect)
         .meanwhile(first.get_again(server, 5).aside(Works))
@@ -156,7 +170,7 @@ fn insert_race(lab: &mut Lab) -> Case {
     let (winner, loser) = (lab.pod(&node, "winner"), lab.pod(&node, "loser"));
     let (server, ports) = (outside_app(lab), [lab.dice.port(), lab.dice.port()]);
     lab.given(queue_new_flows(&node));
-    let expect = Expect::degraded("conntrack-clash").or_without_kprobes(RULE_UNKNOWN).naming(&[
+    let expect = Expect::degraded("conntrack-clash").likely_without_kprobes().naming(&[
         &winner.address,
         &loser.address,
         &node.at(ports[0]),

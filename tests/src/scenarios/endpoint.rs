@@ -25,6 +25,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("endpoint/localhost-udp", &[BRIDGED.ipv6()], |lab| localhost(lab, Host::echo));
     all.add("endpoint/receive-buffer-full", &[BRIDGED, ROUTED.ipv6()], receive_buffer_full);
     all.add("endpoint/listen-queue-full", &[ROUTED, BRIDGED.ipv6()], listen_queue_full);
+    all.add("endpoint/listen-queue-full-on-node", &[ROUTED], listen_queue_full_on_node);
     all.add("endpoint/silent-dns", &[BRIDGED, ROUTED.ipv6()], |lab| silent(lab, Host::dig));
     all.add("endpoint/silent-dns-tcp", &[ROUTED], |lab| silent(lab, Host::dig_tcp));
     all.add("endpoint/dies-before-answering", &[ROUTED, BRIDGED.ipv6()], dies_before_answering);
@@ -118,17 +119,38 @@ fn listen_queue_full(lab: &mut Lab) -> Case {
         stage.keep("connection crowd", [connect(target, DEADLINE)?, connect(target, DEADLINE)?]);
         Ok(())
     });
-    let expect = Expect::failed("listen-queue-full").naming(&[&pod.port, &"svctrace-lab"]);
+    let expect = Expect::failed("listen-queue-full")
+        .likely_without_kprobes()
+        .naming(&[&pod.port, &"svctrace-lab"]);
     case.attempt(web.get(target), TimesOut, expect)
+}
+
+/// The Service's pod is on the host's network, so no device sees the request after NAT.
+fn listen_queue_full_on_node(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let pod = Pod { host: node.host.clone(), ..lab.future_pod(&node, "app") };
+    let (target, netns) = (lab.app_service(&[&pod]).target(), web.netns.clone());
+    let fill = Step::action(move |stage| {
+        let open = || Ok([connect(target, DEADLINE)?, connect(target, DEADLINE)?]);
+        stage.keep("connection crowd", sys::within(&netns, open)?);
+        Ok(())
+    });
+    let expect = Expect::failed("listen-queue-full").likely_without_kprobes().naming(&[&pod.port]);
+    Case::fault([
+        pod.serve(Server::CrampedApp, pod.port),
+        pod.signal_server(pod.port, SIGSTOP),
+        fill,
+    ])
+    .attempt(web.get(target), TimesOut, expect)
+    .fix(restart(&pod, Server::App))
 }
 
 fn silent(lab: &mut Lab, call: Call) -> Case {
     let node = lab.first_node();
     let web = lab.pod(&node, "web");
     let (pod, dns) = lab.dns(&node);
-    let expect = Expect::failed("server-silent")
-        .or_without_kprobes(&["no-reply"])
-        .naming(&[&pod.address, &"dnsmasq"]);
+    let expect = Expect::failed("server-silent").naming(&[&pod.address, &"dnsmasq"]);
     Case::fault(pod.signal_server(53, SIGSTOP))
         .attempt(call(&web, dns.target()), TimesOut, expect)
         .fix(restart(&pod, Server::Dnsmasq))

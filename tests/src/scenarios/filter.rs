@@ -8,8 +8,6 @@ use super::prelude::*;
 use crate::stage::queue::{self, Queue};
 use crate::stage::sys;
 
-pub const RULE_UNKNOWN: &[&str] = &["netfilter-drop"];
-
 pub fn add(all: &mut Catalogue) {
     let back_ends = [ROUTED, BRIDGED.legacy(), ROUTED.nftables()];
     all.add("filter/drop", &back_ends, |lab| dropped(lab, 37));
@@ -61,9 +59,11 @@ impl Policy {
         let innocent = 1..=innocent_rules;
         let only_tcp = verdict.0.contains("tcp");
         let expect = Expect::failed(cause)
-            .or_without_kprobes(&["netfilter-drop", "refused"])
             .naming(&[&chain, &comment, &(innocent_rules + 1)])
             .advising(&[&chain]);
+        // A legacy rule's counter and its refusal confirm it as well as a kprobe would.
+        let is_counted = cause == "rule-reject" && lab.layout.proxy == Proxy::IptablesLegacy;
+        let expect = if is_counted { expect } else { expect.likely_without_kprobes() };
         if lab.layout.proxy == Proxy::Nftables {
             let (ip, table) = (lab.layout.nft_family(), "inet screening");
             let innocent: String = innocent
@@ -178,9 +178,7 @@ fn redirect_without_address(lab: &mut Lab) -> Case {
 }
 
 pub fn by_policy(chain: &str) -> Expect {
-    Expect::failed("chain-policy-drop")
-        .or_without_kprobes(RULE_UNKNOWN)
-        .naming(&[&chain, &"policy"])
+    Expect::failed("chain-policy-drop").likely_without_kprobes().naming(&[&chain, &"policy"])
 }
 
 fn policy(lab: &mut Lab) -> Case {
@@ -239,7 +237,7 @@ fn verdict_map(lab: &mut Lab) -> Case {
 }
 
 fn dropped_by(words: &[&dyn ToString]) -> Expect {
-    Expect::failed("rule-drop").or_without_kprobes(RULE_UNKNOWN).naming(words)
+    Expect::failed("rule-drop").likely_without_kprobes().naming(words)
 }
 
 /// A case whose fault is one rule at the head of a built-in chain.
@@ -300,8 +298,7 @@ fn retry_gets_through(lab: &mut Lab) -> Case {
         "FORWARD",
         "-p tcp --syn -m statistic --mode nth --every 2 --packet 0",
     );
-    let expect =
-        Expect::degraded("rule-drop").or_without_kprobes(RULE_UNKNOWN).naming(&[&"site-deny"]);
+    let expect = Expect::degraded("rule-drop").likely_without_kprobes().naming(&[&"site-deny"]);
     case.attempt(web.get(app.target()).noticing_retries(), Slow, expect)
 }
 
@@ -318,7 +315,7 @@ fn two_suspects(lab: &mut Lab) -> Case {
     };
     let rules =
         format!(":FLAKY - [0:0]\n-I FORWARD -j FLAKY\n{}\n{}", rule("chaos"), rule("canary"));
-    let expect = Expect::failed("netfilter-drop").naming(&[&"chaos", &"canary"]);
+    let expect = Expect::failed("netfilter-drop").likely().naming(&[&"chaos", &"canary"]);
     Case::fault(lab.iptables(&node, "filter", rules))
         .attempt(web.lookup(dns.target()), TimesOut, expect.advising(&[&"FLAKY"]))
         .fix(lab.iptables(&node, "filter", "-F FLAKY"))

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use socket2::{Domain, Socket, Type};
 
 use super::doctor::{finds_and_mends, finds_nothing};
-use super::filter::{RULE_UNKNOWN, by_policy};
+use super::filter::by_policy;
 use super::prelude::*;
 use crate::stage::{poll_until, run_here, sys};
 
@@ -60,7 +60,7 @@ fn ufw_disabled(lab: &mut Lab) -> Case {
     let (web, (_, app)) = (lab.pod(&node, "web"), lab.app(&node));
     let rules =
         ":FORWARD DROP [0:0]\n:ufw-before-forward - [0:0]\n-A FORWARD -j ufw-before-forward";
-    let expect = by_policy("FORWARD").advising(&[&"-I FORWARD"]);
+    let expect = by_policy("FORWARD").advising(&[&"-A FORWARD"]);
     Case::fault(lab.iptables(&node, "filter", rules))
         .attempt(web.get(app.target()), TimesOut, expect)
         .still_blocked(web.echo(app.target()), TimesOut)
@@ -85,7 +85,7 @@ fn network_policy(lab: &mut Lab) -> Case {
         pod.veth
     );
     let expect = Expect::failed("rule-drop")
-        .or_without_kprobes(RULE_UNKNOWN)
+        .likely_without_kprobes()
         .advising(&[&"Calico", &"ingress policy", &"shop/only-metrics"])
         .without_commands();
     let allow = format!("-A {policy} -s {} -j MARK --set-xmark 0x10000/0x10000", web.address);
@@ -99,7 +99,7 @@ fn permanent_gateway(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let (web, (_, dns), mac) = (lab.pod(&node, "web"), lab.dns(&node), lab.dice.mac());
     let set = |mac: &str| node.ip(format!("link set {} address {mac}", web.veth));
-    let expect = Expect::failed("neighbour-stale").proven_or_likely();
+    let expect = Expect::failed("neighbour-stale");
     Case::fault(set(&mac))
         .attempt(web.lookup(dns.target()), TimesOut, expect.advising(&[&"neigh replace", &mac]))
         .printed_fix(set("ee:ee:ee:ee:ee:ee"))
@@ -119,7 +119,7 @@ fn ipvs_server_removed(lab: &mut Lab) -> Case {
     let expire = |value| node.sysctl("ipv4/vs/expire_nodest_conn", value);
     let drain = [ipvsadm("-e", &old, " -m -w 0"), ipvsadm("-a", &new, " -m")];
     Case::fault([expire(0), client.clone().aside(Works), lab.delete_pod(&old), drain.into()])
-        .attempt(client.clone(), TimesOut, Expect::failed("stale-entry").proven_or_likely())
+        .attempt(client.clone(), TimesOut, Expect::failed("stale-entry"))
         .meanwhile(ipvsadm("-d", &old, ""))
         .printed_fix(expire(1))
         .drill(move |play| {

@@ -32,7 +32,7 @@ fn queue_drop(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let web = lab.pod(&node, "web");
     let (pod, dns) = lab.dns(&node);
-    let expect = Expect::failed("packet-dropped").naming(&[&pod.veth, &"queue|qdisc"]);
+    let expect = Expect::failed("packet-dropped").likely().naming(&[&pod.veth, &"queue|qdisc"]);
     Case::fault(node.tc(format!("qdisc add dev {} root pfifo limit 0", pod.veth)))
         .attempt(web.lookup(dns.target()), TimesOut, expect)
         .fix(node.tc(format!("qdisc del dev {} root", pod.veth)))
@@ -42,8 +42,9 @@ fn ttl_expired(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let web = lab.pod(&node, "web");
     let (_, dns) = lab.dns(&node);
-    let expect =
-        Expect::failed("packet-dropped").naming(&[&"TTL|time to live|hop limit", &"ip_forward"]);
+    let expect = Expect::failed("packet-dropped")
+        .likely()
+        .naming(&[&"TTL|time to live|hop limit", &"ip_forward"]);
     Case::fault(web.sysctl("ipv4/ip_default_ttl", 1))
         .attempt(web.lookup(dns.target()), TimesOut, expect)
         .fix(web.sysctl("ipv4/ip_default_ttl", 64))
@@ -60,7 +61,7 @@ fn no_reply(lab: &mut Lab) -> Case {
         lab.await_path(&web, &unseen),
         unseen.serve(Server::Dnsmasq, 53),
     ]);
-    let expect = Expect::failed("no-reply").proven_or_likely().naming(&[&unseen.veth]);
+    let expect = Expect::failed("no-reply").likely().naming(&[&unseen.veth]);
     Case::fault(lab.iptables(&unseen, "filter", "-I INPUT -p udp -j DROP"))
         .attempt(web.lookup(dns.target()), TimesOut, expect)
         .fix(lab.iptables(&unseen, "filter", "-F INPUT"))
@@ -72,7 +73,7 @@ fn refused_from_afar(lab: &mut Lab) -> Case {
     Case::healthy().attempt(
         web.get(closed),
         Refused,
-        Expect::failed("refused").naming(&[&closed, &"reset"]),
+        Expect::failed("refused").likely().naming(&[&closed, &"reset"]),
     )
 }
 

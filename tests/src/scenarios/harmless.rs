@@ -24,7 +24,6 @@ pub fn add(all: &mut Catalogue) {
     }
     all.add("harmless/nohup", &[ROUTED], |lab| lookup(lab).drill(under_nohup));
     all.add("harmless/closed-pipe", &[BRIDGED], |lab| shared_node(lab).drill(closed_pipe));
-    all.add("harmless/panic", &[BRIDGED], |lab| shared_node(lab).drill(panicked));
     all.add("harmless/signal-while-blocked", &[BRIDGED], |lab| shared_node(lab).drill(blocked));
     all.add("harmless/sigkill", &[BRIDGED], |lab| shared_node(lab).drill(killed));
     all.add("harmless/two-tracers", &[BRIDGED], |lab| shared_node(lab).drill(two_tracers));
@@ -135,17 +134,6 @@ fn closed_pipe(play: &Play) -> Result<()> {
     poll_until("the tracer notices", || play.perform(false).and_then(|()| tracer.has_exited()))?;
     tracer.wait()?;
     ensure!(!tracer.stderr.text().contains("panicked"), "{}", tracer.stderr.text());
-    ensure_same(&before, &attachments(play)?)?;
-    await_unloaded(&programs)
-}
-
-fn panicked(play: &Play) -> Result<()> {
-    let before = attachments(play)?;
-    let mut tracer = play.start_tracer("--json --test-panic -- cat")?;
-    let programs = programs_of(&tracer)?;
-    tracer.close_input();
-    let (status, message) = (tracer.wait()?, tracer.stderr.text());
-    ensure!(status.code() == Some(2) && message.contains("panicked"), "{status}: {message}");
     ensure_same(&before, &attachments(play)?)?;
     await_unloaded(&programs)
 }

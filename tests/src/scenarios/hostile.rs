@@ -4,7 +4,6 @@ use std::fs;
 
 use anyhow::{Result, ensure};
 
-use super::filter::RULE_UNKNOWN;
 use super::prelude::*;
 use crate::judge::Trace;
 use crate::server::HOSTILE;
@@ -61,9 +60,8 @@ fn words(lab: &mut Lab) -> Case {
         "iptables-nft -I FORWARD -d {} -m comment --comment {HOSTILE} -j DROP",
         barred.address
     );
-    let silent =
-        Expect::failed("server-silent").or_without_kprobes(&["no-reply"]).naming(&[&"$(x)"]);
-    let dropped = Expect::failed("rule-drop").or_without_kprobes(RULE_UNKNOWN).naming(&[&"$(x)"]);
+    let silent = Expect::failed("server-silent").likely().naming(&[&"$(x)"]);
+    let dropped = Expect::failed("rule-drop").likely_without_kprobes().naming(&[&"$(x)"]);
     Case::fault(node.run(rule))
         .attempt(web.resolve(0, mute.endpoint(), question), TimesOut, silent)
         .attempt(web.lookup(barred.at(53)), TimesOut, dropped)

@@ -1,7 +1,9 @@
 //! Every scenario, a file for each family.
 
+mod addresses;
 mod blind_spots;
 mod busy;
+mod calls;
 mod capture;
 mod checksum;
 mod command_line;
@@ -16,6 +18,8 @@ mod general;
 mod harmless;
 mod healthy;
 mod hostile;
+mod ipvs;
+mod misrouting;
 mod ordinary;
 mod outage;
 mod overload;
@@ -62,6 +66,11 @@ pub fn all() -> Vec<Scenario> {
         tunnel::add,
         conntrack::add,
         routing::add,
+        addresses::add,
+        misrouting::add,
+        calls::add,
+        ipvs::add,
+        crate::inject::add,
         endpoint::add,
         resolver::add,
         general::add,
@@ -91,7 +100,11 @@ mod tests {
     fn names_are_unique() {
         let mut names = std::collections::HashSet::new();
         for scenario in super::all() {
-            assert!(names.insert(scenario.name.clone()), "{} is there twice", scenario.name);
+            assert!(
+                names.insert(scenario.tag()),
+                "{} is there twice, or has another's tag",
+                scenario.name
+            );
         }
     }
 }

@@ -61,7 +61,7 @@ fn loss_beside_copies(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let (web, (pod, _)) = (lab.pod(&node, "web"), lab.app(&node));
     lab.given(node.ip(format!("link set {} promisc on type bridge ageing_time 0", node.bridge)));
-    let expect = Expect::failed("rule-drop").naming(&[&pod.netns]);
+    let expect = Expect::failed("rule-drop").likely_without_kprobes().naming(&[&pod.netns]);
     Case::fault(lab.iptables(&pod, "filter", "-A INPUT -p udp -j DROP")).attempt(
         web.echo(pod.endpoint()),
         TimesOut,
@@ -122,7 +122,7 @@ fn expired_on_the_way(lab: &mut Lab) -> Case {
     Case::fault(web.sysctl("ipv4/ip_default_ttl", 1)).attempt(
         web.lookup(dns.target()),
         TimesOut,
-        Expect::failed("packet-dropped").naming(&[&"TTL"]),
+        Expect::failed("packet-dropped").likely().naming(&[&"TTL"]),
     )
 }
 

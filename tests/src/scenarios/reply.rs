@@ -11,8 +11,6 @@ use crate::client::{Symptom, connect};
 use crate::stage::relay::checksum;
 use crate::stage::{run_here, sys};
 
-const UNKNOWN: &[&str] = &["reply-wrong-source"];
-
 pub fn add(all: &mut Catalogue) {
     let modes = [BRIDGED, BRIDGED.ipv6(), BRIDGED.legacy(), BRIDGED.nftables(), BRIDGED.ipvs()];
     all.add("reply/bridged-udp", &modes, |lab| bridged(lab, Host::dig, TimesOut));
@@ -101,8 +99,7 @@ fn rewritten(lab: &mut Lab) -> Case {
         "table ip meddler {{\nchain late {{\ntype filter hook postrouting priority 300\n\
          udp sport 53 ip saddr set {stranger}\n}}\n}}"
     );
-    let expect =
-        Expect::failed("reply-wrong-source").proven_or_likely().naming(&[&stranger, &dns.address]);
+    let expect = Expect::failed("reply-wrong-source").likely().naming(&[&stranger, &dns.address]);
     Case::fault(node.nft(mangle))
         .attempt(web.lookup_unconnected(dns.target()), WrongSource, expect)
         .fix(node.nft("delete table ip meddler"))
@@ -114,7 +111,6 @@ fn untracked(lab: &mut Lab) -> Case {
     let (pod, dns) = lab.dns(&node);
     let rule = "PREROUTING -p udp --sport 53 -m comment --comment skip-dns-replies -j CT --notrack";
     let expect = Expect::failed("reply-untracked")
-        .or_without_kprobes(UNKNOWN)
         .naming(&[&pod.address, &dns.address])
         .naming_with_kprobes(&[&"raw", &"PREROUTING", &"skip-dns-replies"]);
     Case::fault(lab.iptables(&node, "raw", format!("-A {rule}")))
@@ -128,7 +124,7 @@ fn out_of_window(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let (web, pod) = (lab.pod(&node, "web"), lab.pod(&node, "app"));
     let target = lab.app_service(&[&pod]).target();
-    let expect = Expect::failed("reply-out-of-window").or_without_kprobes(UNKNOWN).naming(&[
+    let expect = Expect::failed("reply-out-of-window").naming(&[
         &pod.address,
         &"nf_conntrack_tcp_be_liberal",
         &"reset|RST",
@@ -191,9 +187,7 @@ fn entry_flushed(lab: &mut Lab) -> Case {
     let (web, pod) = (lab.pod(&node, "web"), lab.pod(&node, "app"));
     let app = lab.app_service(&[&pod]);
     let target = app.target();
-    let expect = Expect::failed("conntrack-entry-lost")
-        .or_without_kprobes(UNKNOWN)
-        .naming(&[&pod.address, &app.address]);
+    let expect = Expect::failed("conntrack-entry-lost").naming(&[&pod.address, &app.address]);
     let client =
         Client::new(&web, Udp, target, "a request that outlives its entry", move |turn: Turn| {
             let (server, client) =
@@ -222,7 +216,7 @@ fn bypasses_nat_node(lab: &mut Lab) -> Case {
     let masquerade =
         format!("-I PREROUTING -d {} -p udp --dport 53 -j KUBE-MARK-MASQ", near.address);
     let expect = Expect::failed("reply-bypassed-nat-node")
-        .proven_or_likely()
+        .likely()
         .naming(&[&near.name, &far.name, &pod.address, &"masquerad"])
         .not_blaming(&[&dns.address]);
     Case::fault(lab.iptables(&near, "nat", dnat))

@@ -9,6 +9,8 @@ pub fn add(all: &mut Catalogue) {
     all.add("dns/refused", &[ROUTED.ipv6()], |lab| server_error(lab, dns::REFUSED, "REFUSED"));
     all.add("dns/truncated-tcp-blocked", &[ROUTED], truncated);
     all.add("dns/forwarding-loop", &[ROUTED], forwarding_loop);
+    all.add("dns/wrong-id", &[ROUTED], |lab| unusable(lab, Server::DnsWrongId, "has the id"));
+    all.add("dns/question-echoed", &[BRIDGED], |lab| unusable(lab, Server::App, "echo"));
     all.add("dns/search-path", &[BRIDGED], search_path);
 }
 
@@ -26,6 +28,16 @@ fn server_error(lab: &mut Lab, code: u8, word: &str) -> Case {
         .fix(replace(&pod, Server::Dnsmasq))
 }
 
+fn unusable(lab: &mut Lab, server: Server, words: &str) -> Case {
+    let node = lab.first_node();
+    let web = lab.pod(&node, "web");
+    let (pod, dns) = lab.dns(&node);
+    let expect = Expect::failed("dns-reply-unusable").naming(&[&words, &pod.address]);
+    Case::fault(replace(&pod, server))
+        .attempt(web.lookup(dns.target()), TimesOut, expect)
+        .fix(replace(&pod, Server::Dnsmasq))
+}
+
 /// A NetworkPolicy that allows DNS over UDP only.
 fn truncated(lab: &mut Lab) -> Case {
     let node = lab.first_node();
@@ -35,7 +47,7 @@ fn truncated(lab: &mut Lab) -> Case {
     // The exchange over UDP is as it should be; it is the retry that fails.
     let client =
         web.dig_for(dns.target(), &format!("+bufsize=512 TXT {}", dns::LARGE_NAME)).over(Tcp);
-    let expect = Expect::failed("dns-truncated-tcp-blocked").proven_or_likely().naming(&[
+    let expect = Expect::failed("dns-truncated-tcp-blocked").likely_without_kprobes().naming(&[
         &dns::LARGE_NAME,
         &"TCP",
         &"FORWARD",
@@ -52,7 +64,7 @@ fn forwarding_loop(lab: &mut Lab) -> Case {
     let upstream = lab.server_pod(&node, "upstream", Server::Dnsmasq);
     let pod = lab.server_pod(&node, "dns", Server::DnsForwarder(upstream.endpoint()));
     let dns = lab.dns_service(&[&pod]);
-    let expect = Expect::failed("dns-forwarding-loop").proven_or_likely().naming(&[
+    let expect = Expect::failed("dns-forwarding-loop").naming(&[
         &dns::NAME,
         &pod.address,
         &upstream.address,

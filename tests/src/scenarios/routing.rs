@@ -151,7 +151,7 @@ fn port_left_bridge(lab: &mut Lab) -> Case {
     let web = lab.pod(&node, "web");
     let ((_, dns), mac) = (lab.dns(&node), lab.dice.mac());
     let set = |master: &str| node.ip(format!("link set {} {master}", web.veth));
-    let expect = Expect::failed("packet-dropped").naming(&[&web.veth, &node.bridge]);
+    let expect = Expect::failed("link-off-bridge").naming(&[&web.veth, &node.bridge]);
     Case::fault([
         node.ip(format!("link set {} address {mac}", node.bridge)),
         web.ip(format!("neighbour replace {} dev {} lladdr {mac}", node.gateway(), web.device)),
@@ -167,7 +167,7 @@ fn no_neighbour_for_reply(lab: &mut Lab) -> Case {
     let (web, nobody) = (lab.pod(&node, "web"), lab.future_pod(&node, "gone").address);
     let (pod, dns) = lab.dns(&node);
     let route = |verb| pod.ip(format!("route {verb} {} via {nobody}", web.address));
-    let expect = Expect::failed("neighbour-unanswered").likely().naming(&[&nobody, &pod.netns]);
+    let expect = Expect::failed("neighbour-unanswered").naming(&[&nobody, &pod.netns]);
     Case::fault([pod.sysctl(format!("ipv4/neigh/{}/mcast_solicit", pod.device), 600), route("add")])
         .attempt(web.lookup(dns.target()), TimesOut, expect)
         .fix(route("del"))
@@ -212,11 +212,8 @@ fn neighbour_table_full(lab: &mut Lab) -> Case {
         Step::machine_sysctl(key(2), limit / 2).then(Step::machine_sysctl(key(3), limit))
     };
     // If the last free entry goes to the pod, it is the solicitation that finds no room.
-    let expect = Expect::failed("neighbour-table-full").proven_or_likely().naming(&[
-        &"gc_thresh3",
-        &pod.address,
-        &pod.veth,
-    ]);
+    let expect =
+        Expect::failed("neighbour-table-full").naming(&[&"gc_thresh3", &pod.address, &pod.veth]);
     Case::fault([
         node.sysctl(format!("{family}/neigh/{}/base_reachable_time_ms", node.device), 1_200_000),
         idle.ip(entries(0..30, &idle.device, "noarp")),
@@ -235,9 +232,8 @@ fn left_unanswered(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let web = lab.pod(&node, "web");
     let upstream = std::net::SocketAddr::new(lab.far_address(), 53);
-    let expect = Expect::failed("left-node-unanswered")
-        .proven_or_likely()
-        .naming(&[&node.device, &upstream.ip()]);
+    let expect =
+        Expect::failed("left-node-unanswered").likely().naming(&[&node.device, &upstream.ip()]);
     Case::healthy().attempt(web.lookup(upstream), TimesOut, expect).fix([
         lab.outside.ip(format!("address add {} dev lo", upstream.ip())),
         lab.outside.serve(Server::Dnsmasq, 53),
@@ -260,7 +256,7 @@ fn bridge_down(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let (pod, dns) = lab.dns(&node);
     let set = |state| node.ip(format!("link set {} {state}", node.bridge));
-    let expect = Expect::failed("left-node-unanswered").likely().advising(&[&node.bridge, &"down"]);
+    let expect = Expect::failed("link-down").naming(&[&node.bridge]);
     Case::fault(set("down"))
         .attempt(node.lookup(dns.target()), TimesOut, expect)
         .fix([set("up"), lab.await_path(&node, &pod)])

@@ -3,8 +3,6 @@
 use super::prelude::*;
 use crate::client::Symptom;
 
-const RULE_UNKNOWN: &[&str] = &["refused", "netfilter-drop"];
-
 pub fn add(all: &mut Catalogue) {
     let modes = [BRIDGED, BRIDGED.legacy(), BRIDGED.nftables(), BRIDGED.ipvs()];
     all.add("service/no-udp-endpoints", &modes, no_udp_endpoints);
@@ -32,7 +30,7 @@ pub fn add(all: &mut Catalogue) {
 }
 
 pub fn without_endpoints(lab: &Lab, service: &Service) -> Expect {
-    let expect = Expect::failed("service-no-endpoints").or_without_kprobes(RULE_UNKNOWN);
+    let expect = Expect::failed("service-no-endpoints").likely_without_kprobes();
     match lab.layout.proxy {
         // A virtual server has no name.
         Proxy::Ipvs => expect.naming(&[&service.address, &"IPVS"]),
@@ -89,9 +87,8 @@ fn no_local_endpoints(lab: &mut Lab) -> Case {
     let (near, far) = (lab.first_node(), lab.last_node());
     let web = lab.pod(&near, "web");
     let (_, app) = lab.app(&far);
-    let expect = Expect::failed("service-no-local-endpoints")
-        .or_without_kprobes(&["netfilter-drop"])
-        .naming(&[&app.name]);
+    let expect =
+        Expect::failed("service-no-local-endpoints").likely_without_kprobes().naming(&[&app.name]);
     Case::fault(lab.sync(&app.local_only()))
         .attempt(web.get(app.target()), TimesOut, expect.clone())
         .alone(&near, expect)

@@ -110,9 +110,9 @@ fn one_of_several(lab: &mut Lab, hook: Hook) -> Case {
         TcProgram::on_ingress(name, hook, &web.veth, address)
     });
     let expect = Expect::failed("tc-drop")
-        .proven_or_likely()
         .naming(&[&"deny_address", &web.veth, &"ingress"])
         .not_blaming(&[&"bystander", &"divert_address"]);
+    let expect = if hook == Hook::Tcx { expect } else { expect.likely_without_kprobes() };
     Case::fault(programs.iter().map(|program| program.attach(&node)).collect::<Step>())
         .attempt(web.lookup(dns.target()), TimesOut, expect)
         .works(web.get(app.target()))
@@ -219,6 +219,10 @@ fn handed_to_host(lab: &mut Lab) -> Case {
     let rule = |verb| lab.iptables(&node, "filter", format!("-{verb} INPUT -p tcp -j DROP"));
     Case::fault(rule("I"))
         .options(format!("--port {port}"))
-        .attempt(web.get(node.at(port)), TimesOut, Expect::failed("rule-drop").naming(&[&"INPUT"]))
+        .attempt(
+            web.get(node.at(port)),
+            TimesOut,
+            Expect::failed("rule-drop").likely_without_kprobes().naming(&[&"INPUT"]),
+        )
         .printed_fix(rule("D"))
 }

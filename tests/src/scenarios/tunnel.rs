@@ -60,7 +60,7 @@ fn mismatch(lab: &mut Lab, theirs: Tunnel, expect: Expect) -> Case {
     let far = lab.last_node();
     let (fault, fix) = (lab.rebuild_tunnel(&far, theirs), lab.rebuild_tunnel(&far, lab.tunnel));
     let expect = expect.naming(&[&far.tunnel]);
-    across(lab, fault, expect.clone()).alone(&far, expect.proven_or_likely()).fix(fix)
+    across(lab, fault, expect.clone()).alone(&far, expect).fix(fix)
 }
 
 fn port_mismatch(lab: &mut Lab) -> Case {
@@ -93,11 +93,8 @@ fn wrong_peer(lab: &mut Lab) -> Case {
         lab.outside.nft(format!("table ip quiet {{\nchain in {{\ntype filter hook input priority 0\nip daddr {former} drop\n}}\n}}")),
     ];
     lab.given(taken_over);
-    let expect = Expect::failed("tunnel-wrong-peer").proven_or_likely().naming(&[
-        &former,
-        &far.address,
-        &near.tunnel,
-    ]);
+    let expect =
+        Expect::failed("tunnel-wrong-peer").likely().naming(&[&former, &far.address, &near.tunnel]);
     across(lab, send_to(former), expect).fix(send_to(far.address))
 }
 
@@ -150,9 +147,8 @@ fn narrow_network(lab: &mut Lab) -> Case {
     let (pod, app) = lab.app(&far);
     lab.given(one_segment_at_a_time(&pod));
     let (fault, fix) = network_drops(lab, &far, "meta length > 1400");
-    let expect = Expect::failed("mtu-black-hole")
-        .proven_or_likely()
-        .naming(&[&near.name, &far.name, &"bytes"]);
+    let expect =
+        Expect::failed("mtu-black-hole").likely().naming(&[&near.name, &far.name, &"bytes"]);
     Case::fault(fault)
         .takes(2)
         .attempt(web.download(app.target(), 20_000), TimesOut, expect)
@@ -180,9 +176,11 @@ fn fragments_lost(lab: &mut Lab) -> Case {
     let (_, dns) = lab.dns(&far);
     let (fault, fix) = network_drops(lab, &far, "ip frag-off & 0x1fff != 0");
     let client = web.dig_for(dns.target(), &format!("+bufsize=4096 TXT {}", dns::LARGE_NAME));
-    let expect =
-        Expect::failed("fragments-lost").proven_or_likely().naming(&[&"fragment", &near.name]);
-    Case::fault(fault).attempt(client, TimesOut, expect.clone()).alone(&near, expect).fix(fix)
+    let expect = Expect::failed("fragments-lost").naming(&[&"fragment", &near.name]);
+    Case::fault(fault)
+        .attempt(client, TimesOut, expect.clone())
+        .alone(&near, expect.likely())
+        .fix(fix)
 }
 
 /// Only the pod's end of its veth is narrow, so the node sends it more than it takes.

@@ -41,6 +41,10 @@ pub mod kind {
     pub const IPVS_SCHEDULE: u32 = 12;
     pub const IPVS_NO_SERVER: u32 = 13;
     pub const IPVS_FORWARD: u32 = 14;
+    pub const HELD: u32 = 15;
+    /// These two begin a [`RawCall`](super::RawCall).
+    pub const CONNECT: u32 = 16;
+    pub const SEND: u32 = 17;
 }
 
 /// Bits of [`RawEvent::flags`].
@@ -122,6 +126,15 @@ shared! {
         pub sock_buffer: u32,
         pub sock_backlog: u32,
         pub sock_max_backlog: u32,
+        pub sock_family: u32,
+        pub sock_protocol: u32,
+        pub sock_peer: u32,
+        pub sock_peer6: u32,
+        pub sock_own: u32,
+        pub sock_own6: u32,
+        /// Unlike `sock_port`, it is not cleared when the socket closes.
+        pub sock_source_port: u32,
+        pub neighbour_queue: u32,
         pub filter_priority: u32,
     }
 
@@ -267,4 +280,23 @@ pub const fn device_key(namespace_key: u32, index: u32) -> u64 {
 /// Marks the ports of lost packets. It changes about four times a second and is never 0.
 pub const fn loss_stamp(monotonic_nanos: u64) -> u16 {
     (monotonic_nanos >> 28) as u16 | 0x8000
+}
+
+shared! {
+    /// A call that failed before there was a packet. An IPv4 address takes the first word.
+    pub struct RawCall {
+        pub kind: u32,
+        pub netns: u32,
+        pub time: u64,
+        pub process: [u8; 16],
+        pub pid: u32,
+        pub errno: u32,
+        pub src: [u32; 4],
+        pub dst: [u32; 4],
+        /// Both in the network's byte order.
+        pub src_port: u16,
+        pub dst_port: u16,
+        pub protocol: u16,
+        pub family: u16,
+    }
 }

@@ -7,17 +7,20 @@ use bytes::Bytes;
 use compact_str::{CompactString, format_compact};
 use foldhash::HashMap;
 
+use super::abi::RawCall;
 use super::abi::{CONNTRACK_TUPLE, Detail, ModuleLayout, RawEvent, RawRule, backend, flag, kind};
 use super::symbols::Symbols;
 use super::tc::Markers;
+use events::Record;
+use events::kernel::DropReason;
 use events::observation::{
     ChecksumState, Conntrack, ConntrackState, Delivery, Drop, Ethernet, Mac, NextHop, RuleHit,
     TcSite, Tracking,
 };
 use events::packet::{Body, opens_request};
 use events::rule::{Action, Hook, RuleSite};
-use events::{Device, Event, Observation, Packet, Protocol, Tuple};
 use events::text::c_string;
+use events::{Device, Event, Observation, Packet, Protocol, Tuple};
 
 const NFPROTO_NETDEV: u8 = 5;
 /// Frames between a netfilter drop and the function that ran the hook.
@@ -25,7 +28,7 @@ const HOOK_FRAMES: [&str; 3] = ["nft_do_chain", "nf_hook", "NF_HOOK"];
 
 pub struct Decoder {
     pub modules: ModuleLayout,
-    pub drop_reasons: HashMap<u32, CompactString>,
+    pub drop_reasons: HashMap<u32, DropReason>,
     pub symbols: Symbols,
     pub markers: Markers,
     pub jiffies_per_second: u32,
@@ -69,13 +72,14 @@ impl Captured {
 
 impl Decoder {
     /// Calls `deliver` with the monotonic time and each observation that the record holds.
-    pub fn decode(
-        &mut self,
-        record: &[u8],
-        deliver: &mut impl FnMut(u64, Arc<Observation>),
-    ) -> Option<()> {
+    pub fn decode(&mut self, record: &[u8], deliver: &mut impl FnMut(u64, Record)) -> Option<()> {
         let (detail, record) = match u32::from_ne_bytes(*record.first_chunk()?) {
             kind::DETAIL => take::<Detail>(record).map(|(detail, rest)| (Some(detail), rest))?,
+            kind::CONNECT | kind::SEND => {
+                let (raw, _) = take::<RawCall>(record)?;
+                return super::calls::decode(raw)
+                    .map(|it| deliver(raw.time, Record::Call(Box::new(it))));
+            }
             _ => (None, record),
         };
         let (raw, bytes) = take::<RawEvent>(record)?;
@@ -114,10 +118,10 @@ impl Decoder {
         if detail.is_some_and(|detail| detail.table_full != 0) {
             deliver(
                 raw.time,
-                Arc::new(Observation { event: Event::TableFull, ..(*observation).clone() }),
+                Observation { event: Event::TableFull, ..(*observation).clone() }.into(),
             );
         }
-        deliver(raw.time, observation);
+        deliver(raw.time, Record::Observation(observation));
         Some(())
     }
 
@@ -141,6 +145,7 @@ impl Decoder {
             kind::DROP => Event::Drop(Box::new(self.drop(raw, detail?))),
             kind::TRACK => Event::Track,
             kind::CLASH => Event::Clash,
+            kind::HELD => Event::Held,
             kind::FLOOD => Event::Flood,
             kind::REDIRECT => Event::Redirect(self.tc_site(raw, detail?)),
             kind::NAT_RULE => rule(Action::Dnat)?,
@@ -160,12 +165,12 @@ impl Decoder {
         let [function, callers @ ..] = detail.frames.map(|frame| self.symbols.name(frame));
         let is_hook = |name: &CompactString| HOOK_FRAMES.iter().any(|hook| name.starts_with(hook));
         let reason = self.drop_reasons.get(&detail.drop_reason).cloned();
-        let numbered = || format_compact!("REASON_{}", detail.drop_reason);
+        let numbered = || format_compact!("REASON_{}", detail.drop_reason).into();
         let route =
             NextHop { device: device(detail.route_index, &detail.route_name), gateway: None };
         Drop {
             reason: (!self.drop_reasons.is_empty()).then(|| reason.unwrap_or_else(numbered)),
-            function,
+            function: function.into(),
             caller: callers.into_iter().find(|name| !is_hook(name)).unwrap_or_default(),
             arrived_on: detail.arrived_on,
             route: (detail.route_index != 0).then_some(route),

@@ -4,6 +4,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::Error;
+use events::kernel::DropReason;
+
 use super::abi::{ABSENT, CONNTRACK_TUPLE, Layout, ModuleLayout, SKB_COPY};
 use super::btf::{Btf, Part};
 
@@ -126,6 +128,14 @@ pub fn core(btf: &Btf, by_cookie: bool) -> Result<Layout, Error> {
         sock_queued: required("sock.sk_backlog.rmem_alloc")?,
         sock_buffer: required("sock.sk_rcvbuf")?,
         sock_backlog: required("sock.sk_ack_backlog")?,
+        sock_family: required("sock.__sk_common.skc_family")?,
+        sock_protocol: required("sock.sk_protocol")?,
+        sock_peer: required("sock.__sk_common.skc_daddr")?,
+        sock_peer6: optional("sock.__sk_common.skc_v6_daddr"),
+        sock_own: required("sock.__sk_common.skc_rcv_saddr")?,
+        sock_own6: optional("sock.__sk_common.skc_v6_rcv_saddr"),
+        sock_source_port: required("inet_sock.inet_sport")?,
+        neighbour_queue: required("neighbour.arp_queue.prev")?,
         sock_max_backlog: required("sock.sk_max_ack_backlog")?,
         filter_priority: optional("tcf_proto.prio"),
     })
@@ -175,10 +185,26 @@ pub fn modules(btf: &Btf) -> ModuleLayout {
 }
 
 /// Their numbers differ from kernel to kernel, so only names leave this module.
-pub fn drop_reasons(btf: &Btf) -> foldhash::HashMap<u32, compact_str::CompactString> {
+pub fn drop_reasons(btf: &Btf) -> foldhash::HashMap<u32, DropReason> {
     let bare = |name: String| name.trim_start_matches("SKB_DROP_REASON_").into();
     btf.enumerators("skb_drop_reason")
         .into_iter()
         .map(|(name, value)| (value, bare(name)))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the kernel's BTF"]
+    fn every_reason_of_this_kernel_that_can_befall_an_ip_packet_has_words() {
+        const FOREIGN: [&str; 6] = ["SKB_NOT_", "SKB_CONSUMED", "MAX", "SUBSYS_", "UNIX_", "CAN"];
+        let mut reasons = drop_reasons(&Btf::new(&read_base().unwrap(), &[]));
+        assert!(reasons.values().any(|it| *it == DropReason::NoSocket));
+        reasons.retain(|_, it| !FOREIGN.iter().any(|prefix| it.name().starts_with(prefix)));
+        reasons.retain(|_, it| !engine::knows_drop_reason(it.clone()));
+        assert!(reasons.is_empty(), "{reasons:?}");
+    }
 }

@@ -4,6 +4,7 @@
 mod abi;
 mod attached;
 mod btf;
+mod calls;
 mod clock;
 mod decode;
 mod layout;
@@ -28,10 +29,10 @@ use self::attached::Hooks;
 use self::btf::Btf;
 use self::clock::Clock;
 use self::decode::Decoder;
+use crate::node::{Namespaces, links};
 use events::select::Selection;
 use events::stream::{Coverage, Loss};
 use events::{Record, Timestamp};
-use crate::node::{Namespaces, links};
 
 pub use attached::Attached;
 pub use preflight::check_capabilities;
@@ -167,7 +168,7 @@ impl Capture {
         if can_read {
             probes::attach_tracepoints(&mut ebpf, &mut probes, &mut coverage);
         }
-        if !coverage.has("tc") && !coverage.has("netif_receive_skb") {
+        if !coverage.is_attached("tc") && !coverage.is_attached("netif_receive_skb") {
             let reasons = coverage.missing.iter().map(|gap| format!("{}: {}", gap.probe, gap.why));
             return Err(Error::NoProbe(reasons.collect::<Vec<_>>().join("; ")));
         }
@@ -229,11 +230,11 @@ impl Capture {
             self.survey().into_iter().for_each(|loss| deliver(clock.at(now), loss.into()));
         }
         let (mut latest, mut count) = (self.ready_at, 0);
-        let mut observe = |time, observation| {
+        let mut observe = |time, record| {
             // While probes were coming or going, a packet's way would have holes.
             if (self.ready_at..=self.attached.ended_at()).contains(&time) {
                 latest = time;
-                deliver(clock.at(time), Record::Observation(observation));
+                deliver(clock.at(time), record);
             }
         };
         while count < BATCH
@@ -296,9 +297,8 @@ fn release_free_memory() {
     mimalloc::collect(true);
 }
 
-/// The names of this kernel's drop reasons.
-pub fn drop_reasons() -> Result<Vec<compact_str::CompactString>, Error> {
-    Ok(layout::drop_reasons(&Btf::new(&layout::read_base()?, &[])).into_values().collect())
+pub fn has_drop_reasons() -> bool {
+    layout::read_base().is_ok_and(|base| !layout::drop_reasons(&Btf::new(&base, &[])).is_empty())
 }
 
 fn load(

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use aya::Ebpf;
 use aya::programs::links::FdLink;
-use aya::programs::{FEntry, KProbe, ProgramError, RawTracePoint, SchedClassifier};
+use aya::programs::{FEntry, FExit, KProbe, ProgramError, RawTracePoint, SchedClassifier};
 
 use super::attached::Probe;
 use super::btf::Btf;
@@ -84,10 +84,22 @@ const KPROBES: &[Kprobe] = &[
     ),
 ];
 
-const TRACEPOINTS: [(&str, &str); 3] = [
+const TRACEPOINTS: [(&str, &str); 5] = [
+    ("svctrace_held", "neigh_event_send_done"),
+    ("svctrace_no_port", "inet_sock_set_state"),
     ("svctrace_drop", "kfree_skb"),
     ("svctrace_receive", "netif_receive_skb"),
     ("svctrace_send", "net_dev_start_xmit"),
+];
+
+/// The functions whose failure leaves no packet to see.
+const CALLS: [(&str, &str); 6] = [
+    ("svctrace_tcp4", "tcp_v4_connect"),
+    ("svctrace_tcp6", "tcp_v6_connect"),
+    ("svctrace_udp4", "ip4_datagram_connect"),
+    ("svctrace_udp6", "ip6_datagram_connect"),
+    ("svctrace_send4", "udp_sendmsg"),
+    ("svctrace_send6", "udpv6_sendmsg"),
 ];
 
 /// Under lockdown=confidentiality, as on Talos, no program may read kernel memory.
@@ -101,7 +113,8 @@ pub fn can_read_kernel(ebpf: &mut Ebpf, coverage: &mut Coverage) -> bool {
 }
 
 pub fn attach_tracepoints(ebpf: &mut Ebpf, probes: &mut Vec<Probe>, coverage: &mut Coverage) {
-    let stand_in = (!coverage.has(UDP_DELIVERY)).then_some(("svctrace_wakeup", "sk_data_ready"));
+    let stand_in =
+        (!coverage.is_attached(UDP_DELIVERY)).then_some(("svctrace_wakeup", "sk_data_ready"));
     for (program, tracepoint) in TRACEPOINTS.into_iter().chain(stand_in) {
         let attach = |program: &mut RawTracePoint| {
             program.load()?;
@@ -125,19 +138,17 @@ pub fn attach_kprobes(
     if !Path::new(KPROBE_SOURCE).exists() {
         return miss(coverage, "kprobes", "this kernel was built without them".into());
     }
-    if !coverage.has(UDP_DELIVERY) && mismatch(btf, UDP_DELIVERY, (1, SKB)).is_none() {
-        match attach_fentry(ebpf) {
-            Ok(probe) => {
-                probes.push(probe);
-                coverage.attached.push(UDP_DELIVERY.into());
-            }
-            Err(error) => log::debug!("a kprobe stands in for fentry: {}", explain(&error)),
+    if !coverage.is_attached(UDP_DELIVERY) && mismatch(btf, UDP_DELIVERY, (1, SKB)).is_none() {
+        if let Err(error) = attach_trampolines(ebpf, btf, probes, coverage) {
+            let why = format!("fentry and fexit cannot be used ({})", explain(&error));
+            miss(coverage, "failed calls", why);
         }
     }
     for probe in KPROBES {
         for &(function, module) in probe.functions {
             let is_module_loaded = || layout::was_loaded(module, modules);
-            if coverage.has(function) || !(btf.has_function(function) || is_module_loaded()) {
+            if coverage.is_attached(function) || !(btf.has_function(function) || is_module_loaded())
+            {
                 continue;
             }
             if let Some(why) = mismatch(btf, function, probe.argument) {
@@ -163,12 +174,27 @@ pub fn attach_kprobes(
     }
 }
 
-/// aya's fentry reaches only the functions outside modules.
-fn attach_fentry(ebpf: &mut Ebpf) -> Result<Probe, ProgramError> {
+/// aya's fentry and fexit reach only the functions outside modules. A kprobe can stand in for the first.
+fn attach_trampolines(
+    ebpf: &mut Ebpf,
+    btf: &Btf,
+    probes: &mut Vec<Probe>,
+    coverage: &mut Coverage,
+) -> Result<(), ProgramError> {
+    let base = aya::Btf::from_sys_fs()?;
     let program: &mut FEntry = find(ebpf, "svctrace_enqueue")?;
-    program.load(UDP_DELIVERY, &aya::Btf::from_sys_fs()?)?;
+    program.load(UDP_DELIVERY, &base)?;
     let link = program.attach().and_then(|id| program.take_link(id))?;
-    Ok(Probe { name: UDP_DELIVERY, link_id: None, _link: Box::new(link) })
+    probes.push(Probe { name: UDP_DELIVERY, link_id: None, _link: Box::new(link) });
+    coverage.attached.push(UDP_DELIVERY.into());
+    for (program, name) in CALLS.into_iter().filter(|(_, name)| btf.has_function(name)) {
+        let program: &mut FExit = find(ebpf, program)?;
+        program.load(name, &base)?;
+        let link = program.attach().and_then(|id| program.take_link(id))?;
+        probes.push(Probe { name, link_id: None, _link: Box::new(link) });
+        coverage.attached.push(name.into());
+    }
+    Ok(())
 }
 
 /// A kprobe dies with its module, and does not come back with it.

@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 
 use super::args;
 use crate::kube::{Access, Cluster};
+use crate::node::{Namespaces, links};
 use events::link::Namespace;
 use events::select::Selection;
-use crate::node::{Namespaces, links};
 
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "Kubernetes API")]

@@ -7,11 +7,11 @@ use anyhow::Result;
 
 use super::live::{self, Live};
 use super::{Outcome, unless_unread};
-use engine::DEFAULT_TIMEOUT;
 use crate::node::Namespaces;
 use crate::view::doctor::Account;
 use crate::view::terminal::Page;
 use crate::{capture, doctor};
+use engine::DEFAULT_TIMEOUT;
 
 const EXAMPLES: &str = "\
 It attaches the probes for a moment, and changes nothing. A risk is a setting that is known to
@@ -45,7 +45,7 @@ pub fn run(args: &Args) -> Result<Outcome> {
         kernel,
         can_trace: coverage.is_ok(),
         coverage: coverage.as_ref().ok().cloned().unwrap_or_default(),
-        has_drop_reasons: capture::drop_reasons().is_ok_and(|reasons| !reasons.is_empty()),
+        has_drop_reasons: capture::has_drop_reasons(),
         obstacle: coverage.as_ref().err().map(|error| format!("{error:#}")),
         checkup: doctor::examine(&namespaces),
     };

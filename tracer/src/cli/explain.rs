@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use anyhow::{Result, bail};
 
 use super::{Outcome, unless_unread};
-use engine::{self, Cause};
 use crate::view::terminal::page::{BOLD, Page};
+use engine::{Cause, causes};
 
 #[derive(clap::Args)]
 #[group(id = "explain")]
@@ -26,13 +26,13 @@ pub fn run(args: &Args) -> Result<Outcome> {
 
 fn find(name: &str) -> Result<&'static Cause> {
     let wanted = name.trim_end_matches(',').to_ascii_lowercase().replace('_', "-");
-    if let Some(cause) = diagnose::causes().find(|cause| cause.name == wanted) {
+    if let Some(cause) = causes().into_iter().find(|cause| cause.name == wanted) {
         return Ok(cause);
     }
     let shared = |cause: &&Cause| {
         cause.name.split('-').filter(|word| word.len() > 2 && wanted.contains(word)).count()
     };
-    let nearest = diagnose::causes().filter(|cause| shared(cause) > 0).max_by_key(shared);
+    let nearest = causes().into_iter().filter(|cause| shared(cause) > 0).max_by_key(shared);
     let hint = nearest.map(|cause| format!(" Did you mean {}?", cause.name)).unwrap_or_default();
     bail!("no cause is named '{name}'.{hint} `svctrace explain` lists them all")
 }
@@ -48,10 +48,10 @@ fn describe(out: &mut dyn Write, page: Page, cause: &Cause) -> io::Result<()> {
 }
 
 fn list(out: &mut dyn Write, page: Page) -> io::Result<()> {
-    let width = diagnose::causes().map(|cause| cause.name.len()).max().unwrap_or(0);
-    for family in diagnose::FAMILIES {
-        writeln!(out, "{}", page.paint(BOLD, family.name))?;
-        for cause in family.causes {
+    let width = causes().into_iter().map(|cause| cause.name.len()).max().unwrap_or(0);
+    for family in causes().chunk_by(|a, b| a.family == b.family) {
+        writeln!(out, "{}", page.paint(BOLD, family[0].family.name()))?;
+        for cause in family {
             page.wrap(out, &format!("  {:width$}  ", cause.name), width + 4, cause.title)?;
         }
     }

@@ -9,19 +9,22 @@ use nix::poll::{PollFd, PollFlags, poll};
 use super::session::Session;
 use super::signals::Stop;
 use crate::capture::{self, Attached, Capture};
-use engine::SETTLE;
 use crate::kube::Cluster;
+use crate::node::{Background, Namespaces, Node, OwnNamespaces, bypass};
+use engine::SETTLE;
 use events::blind_spot::BlindSpot;
 use events::stream::Coverage;
 use events::{Answer, Entry, Fact, NodeId, Query, Record, Start};
-use crate::node::{Namespaces, Node, OwnNamespaces, bypass};
 
 const THIS_NODE: NodeId = NodeId(0);
 const TICK_MILLIS: u8 = 50;
-/// How long the ring may wait while questions are answered.
-const ANSWERING: Duration = Duration::from_millis(50);
+/// How long an empty ring is left alone while answers are due.
+const ANSWERING: Duration = Duration::from_millis(20);
 /// The same at the end, when the ring no longer matters.
 const LAST_ANSWERS: Duration = Duration::from_secs(5);
+/// While one question takes this long, the stream gets no ticks, so that no flow tires of waiting.
+const SLOW_QUESTION: std::ops::Range<Duration> =
+    Duration::from_millis(500)..Duration::from_secs(20);
 /// Past the timeout, the last flows of a command are given this long to be diagnosed.
 pub const LAST_FINDINGS: Duration = Duration::from_secs(12);
 
@@ -39,7 +42,7 @@ pub fn coverage_in_words(missing: Option<String>, blind_spots: &[BlindSpot]) -> 
 
 pub struct Live {
     capture: Capture,
-    node: Node,
+    reader: Background,
     cluster: Option<Cluster>,
     namespaces: Arc<Namespaces>,
     own_namespaces: Option<OwnNamespaces>,
@@ -75,7 +78,7 @@ impl Live {
         };
         Ok(Self {
             capture,
-            node: Node::new(namespaces.clone()),
+            reader: Background::start(namespaces.clone())?,
             cluster,
             namespaces,
             own_namespaces: None,
@@ -112,10 +115,11 @@ impl Live {
     /// may need them when the recordings are merged.
     pub fn begin(&mut self, session: &mut Session) -> Result<()> {
         self.send(session, Record::Start(Box::new(self.start.clone())))?;
-        let is_fenced = self.namespaces.is_fenced();
+        let (is_fenced, mut node) =
+            (self.namespaces.is_fenced(), Node::new(self.namespaces.clone()));
         for netns in if is_fenced { self.namespaces.ids() } else { vec![self.namespaces.host()] } {
             let query = Query::Namespace { netns };
-            let answer = self.node.answer(&query);
+            let answer = node.answer(&query);
             let Answer::Namespace(found) = &answer else { continue };
             if !found.is_host && !found.is_node() {
                 continue;
@@ -126,7 +130,7 @@ impl Live {
             let devices: Vec<u32> = outward.map(|link| link.index).collect();
             self.send(session, Record::Fact(Box::new(Fact { query, answer })))?;
             for query in devices.into_iter().map(|device| Query::Offload { netns, device }) {
-                let answer = self.node.answer(&query);
+                let answer = node.answer(&query);
                 self.send(session, Record::Fact(Box::new(Fact { query, answer })))?;
             }
         }
@@ -176,10 +180,10 @@ impl Live {
             cluster.take_warning().iter().for_each(|warning| session.warn(warning));
             cluster.wait = Duration::ZERO;
         }
-        let began = Instant::now();
-        loop {
+        let deadline = Instant::now() + LAST_ANSWERS;
+        while Instant::now() < deadline {
             session.analysis.prepare_to_end(THIS_NODE, now);
-            if !self.answer(session, LAST_ANSWERS.saturating_sub(began.elapsed()))? {
+            if !self.answer(session, deadline)? {
                 break;
             }
         }
@@ -188,11 +192,12 @@ impl Live {
 
     fn turn(&mut self, session: &mut Session) -> Result<()> {
         let is_behind = self.read(session)?;
-        let has_answered = self.answer(session, ANSWERING)?;
+        let wait = if is_behind { Duration::ZERO } else { ANSWERING };
+        let is_answering = self.answer(session, Instant::now() + wait)?;
         self.cluster.iter().filter_map(Cluster::take_warning).for_each(|it| session.warn(&it));
         self.warn_of_new_gaps(session);
         session.flush()?;
-        if !is_behind && !has_answered {
+        if !is_behind && !is_answering {
             // A signal interrupts the wait, which is as it should be.
             let _ = poll(&mut [PollFd::new(self.capture.as_fd(), PollFlags::POLLIN)], TICK_MILLIS);
         }
@@ -213,33 +218,49 @@ impl Live {
     fn read(&mut self, session: &mut Session) -> Result<bool> {
         let mut pushed = Ok(());
         let is_behind = self.capture.read(|time, record| {
-            let is_own = match (&record, &mut self.own_namespaces) {
-                (Record::Observation(seen), Some(own_namespaces)) => own_namespaces.holds(seen.netns),
+            let is_wanted = match (&record, &mut self.own_namespaces) {
+                (Record::Call(call), Some(own_namespaces)) => own_namespaces.holds(call.netns),
+                (Record::Tick, _) => !SLOW_QUESTION.contains(&self.reader.busy_for()),
+                (Record::Observation(seen), Some(own_namespaces)) => {
+                    own_namespaces.holds(seen.netns)
+                }
                 _ => true,
             };
-            if pushed.is_ok() && is_own {
+            if pushed.is_ok() && is_wanted {
                 pushed = session.push(Entry { node: THIS_NODE, time, record });
             }
         });
         pushed.map(|()| is_behind)
     }
 
-    /// Returns whether there was anything to answer.
-    fn answer(&mut self, session: &mut Session, budget: Duration) -> Result<bool> {
-        let (began, mut has_answered) = (Instant::now(), false);
-        while began.elapsed() < budget
-            && let Some((_, query)) = session.analysis.next_query()
-        {
-            let answer = match self.cluster.as_ref().filter(|_| query.is_for_api()) {
-                // Its flow asks again at the next tick.
-                Some(cluster) if !cluster.is_settled() => continue,
-                cluster => cluster.and_then(|cluster| cluster.answer(&query)),
+    /// Passes the analysis's questions on, and takes the answers that come by the deadline. Returns
+    /// whether there were any questions.
+    fn answer(&mut self, session: &mut Session, deadline: Instant) -> Result<bool> {
+        let mut has_questions = !self.reader.is_idle();
+        loop {
+            while self.reader.has_room()
+                && let Some((_, query)) = session.analysis.next_query()
+            {
+                let answer = match self.cluster.as_ref().filter(|_| query.is_for_api()) {
+                    // Its flow asks again at the next tick.
+                    Some(cluster) if !cluster.is_settled() => continue,
+                    cluster => cluster.and_then(|cluster| cluster.answer(&query)),
+                };
+                has_questions = true;
+                match answer {
+                    Some(answer) => {
+                        self.send(session, Record::Fact(Box::new(Fact { query, answer })))?
+                    }
+                    None => self.reader.ask(query),
+                }
+            }
+            let Some((read_at, fact)) = self.reader.next(deadline) else {
+                return Ok(has_questions);
             };
-            let answer = answer.unwrap_or_else(|| self.node.answer(&query));
-            self.send(session, Record::Fact(Box::new(Fact { query, answer })))?;
-            has_answered = true;
+            // It holds for the flows whose trouble began before it was read.
+            let time = self.capture.now().earlier_by(read_at.elapsed());
+            session.push(Entry { node: THIS_NODE, time, record: Record::Fact(Box::new(fact)) })?;
         }
-        Ok(has_answered)
     }
 
     fn send(&self, session: &mut Session, record: Record) -> Result<()> {

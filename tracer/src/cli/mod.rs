@@ -7,6 +7,7 @@ mod cluster;
 mod doctor;
 mod explain;
 mod live;
+mod printer;
 mod probe;
 mod read;
 mod record;
@@ -14,6 +15,7 @@ mod reference;
 mod report;
 mod session;
 mod signals;
+mod sink;
 mod trace;
 mod until;
 
@@ -26,8 +28,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use events::text::printable;
 use crate::view::Inconclusive;
+use events::text::printable;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -82,6 +84,9 @@ enum Outcome {
 }
 
 pub fn main() -> ExitCode {
+    if cfg!(target_feature = "crt-static") {
+        crate::node::avoid_name_service_plugins();
+    }
     let cli = Cli::parse_from(arguments());
     if cli.verbose && log::set_logger(&Diagnostics).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);

@@ -9,14 +9,14 @@ use super::args::Output;
 use super::live::Live;
 use super::session::Session;
 use super::{Outcome, api, record, say};
-use engine::DEFAULT_TIMEOUT;
 use crate::capture;
-use events::packet::DNS_PORT;
-use events::select::Selection;
 use crate::node::Namespaces;
 use crate::probe::{Origin, Probe, Target};
 use crate::view::matrix;
 use crate::view::terminal::Page;
+use engine::DEFAULT_TIMEOUT;
+use events::packet::DNS_PORT;
+use events::select::Selection;
 
 const EXAMPLES: &str = "\
 Beside TARGET it tries the other protocol, a ping, and up to 8 of a Service's backends directly.

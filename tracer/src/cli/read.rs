@@ -13,10 +13,9 @@ use signal_hook::flag;
 use super::args::{Output, Select};
 use super::session::Session;
 use super::{Outcome, record};
-use events::select::Selection;
-use events::{Record, Start};
-use events::recording::{Progress, ReadError, Replay};
 use crate::view::StatusLine;
+use events::Record;
+use events::recording::{Progress, ReadError, Replay};
 
 const SHOW_EVERY: Duration = Duration::from_millis(100);
 const EXAMPLES: &str = "\
@@ -54,7 +53,7 @@ pub fn run(Args { files, select, mut output, record, device }: Args) -> Result<O
     }
     let nodes = replay.starts().to_vec();
     output.timeout = output.timeout.or(nodes.iter().filter_map(|node| node.timeout).max());
-    let selection = selection(select.selection(), &nodes);
+    let selection = select.selection().for_replay_of(&nodes);
     let recording = record.create_subset(&selection, &output, device)?;
     let mut session = Session::begin(&output, selection, recording, &nodes)?;
     session.show_progress(move || progress.to_string());
@@ -103,18 +102,4 @@ fn outlast_first_interrupt() -> std::io::Result<()> {
     let was_interrupted = Arc::new(AtomicBool::new(false));
     flag::register_conditional_default(SIGINT, was_interrupted.clone())?;
     flag::register(SIGINT, was_interrupted).map(drop)
-}
-
-/// With no selector, a replay shows the flows that its live runs showed.
-fn selection(given: Selection, nodes: &[Start]) -> Selection {
-    let mut ranges = given.service_cidrs.clone();
-    for range in nodes.iter().flat_map(|node| &node.selection.service_cidrs) {
-        if !ranges.contains(range) {
-            ranges.push(*range);
-        }
-    }
-    let recorded = nodes.first().map(|first| &first.selection);
-    let shared = recorded.filter(|&first| nodes.iter().all(|node| node.selection == *first));
-    let chosen = shared.filter(|_| given.is_default()).cloned().unwrap_or(given);
-    Selection { service_cidrs: ranges, ..chosen }
 }

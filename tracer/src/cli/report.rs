@@ -7,27 +7,55 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::record::tell_of_move;
-use events::recording::{Existing, check_creatable, create_private, make_way, may_be_capture};
+use super::sink::Sink;
 use crate::view::Summary;
 use crate::view::html::{Digest, page};
+use engine::{Placement, Update};
+use events::Entry;
+use events::recording::{Existing, check_creatable, create_private, make_way, may_be_capture};
 
 pub struct HtmlReport {
-    pub digest: Digest,
+    digest: Digest,
+    hides_healthy: bool,
     file: File,
     path: PathBuf,
 }
 
 impl HtmlReport {
-    pub fn create(path: &Path) -> Result<Self> {
+    pub fn create(path: &Path, hides_healthy: bool) -> Result<Self> {
         if path.is_symlink() {
             let moved = make_way(path, Existing::MoveAside).with_context(|| cannot_write(path))?;
             moved.iter().for_each(tell_of_move);
         }
         let file = create_private(path).with_context(|| cannot_write(path))?;
-        Ok(Self { digest: Digest::default(), file, path: path.to_owned() })
+        Ok(Self { digest: Digest::default(), hides_healthy, file, path: path.to_owned() })
+    }
+}
+
+impl Sink for HtmlReport {
+    fn entry(&mut self, entry: &Entry, _: Option<Placement>) -> Result<()> {
+        self.digest.note(entry);
+        Ok(())
     }
 
-    pub fn finish(mut self, summary: &Summary) -> Result<()> {
+    fn update(&mut self, update: &Update) -> Result<()> {
+        if let Update::Final(report) = update
+            && (report.verdict.is_troubled() || !self.hides_healthy)
+        {
+            self.digest.add(report);
+        }
+        Ok(())
+    }
+
+    fn warn(&mut self, warning: &str) {
+        self.digest.warn(warning);
+    }
+
+    fn wants_healthy_timelines(&self) -> bool {
+        !self.hides_healthy && self.digest.wants_healthy_timelines()
+    }
+
+    fn finish(mut self: Box<Self>, summary: &Summary) -> Result<()> {
         let page = page(&self.digest, summary);
         self.file.write_all(page.as_bytes()).with_context(|| cannot_write(&self.path))
     }

@@ -1,35 +1,30 @@
 //! Takes a stream through the analysis to every output that was asked for.
 
-use std::io::{self, BufWriter, Stdout, Write};
+use std::io::{self, Write};
 
 use anyhow::Result;
-
-use super::args::Output;
-use super::record::Recording;
-use super::report::HtmlReport;
-use super::{Outcome, say, unless_unread};
-use engine::{self, Analysis, DEFAULT_TIMEOUT, Update};
+use engine::{Analysis, DEFAULT_TIMEOUT, Options, Update};
 use events::blind_spot::BlindSpot;
 use events::select::Selection;
 use events::{Entry, Record, Start};
-use crate::view::terminal::Page;
-use crate::view::{Counts, Inconclusive, Json, StatusLine, Summary, Terminal, View};
+
+use super::args::Output;
+use super::printer::Printer;
+use super::record::Recording;
+use super::report::HtmlReport;
+use super::sink::Sink;
+use super::{Outcome, say};
+use crate::view::{Counts, Inconclusive, StatusLine, Summary};
 
 /// A share of flows without a verdict, or of events lost, that could hide an outage.
 const NOTICEABLE_ONE_IN: u64 = 100;
 
 pub struct Session {
     pub analysis: Analysis,
-    /// Absent when a recording goes to standard output, and once its reader has gone.
-    view: Option<Box<dyn View>>,
-    out: BufWriter<Stdout>,
-    is_unread: bool,
+    /// Absent when a recording goes to standard output.
+    printer: Option<Box<Printer>>,
+    files: Vec<Box<dyn Sink>>,
     owns_stdout: bool,
-    recording: Option<Recording>,
-    html: Option<HtmlReport>,
-    hides_healthy: bool,
-    /// Healthy flows' timelines are printed, whatever the page needs.
-    shows_timelines: bool,
     status: Option<StatusLine>,
     summary: Summary,
     observations: u64,
@@ -39,8 +34,6 @@ pub struct Session {
     expects_flows: bool,
     /// The nodes' own, for the message that nothing matched.
     blind_spots: Vec<BlindSpot>,
-    /// How many more nodes that start in the stream were named at the beginning.
-    announced: usize,
 }
 
 impl Session {
@@ -51,35 +44,39 @@ impl Session {
         recording: Option<Recording>,
         nodes: &[Start],
     ) -> Result<Self> {
-        let view: Box<dyn View> = match output.json {
-            true => Box::new(Json { hide_healthy: output.failed }),
-            false => Box::new(Terminal::new(Page::of_stdout(), output.timelines, output.failed)),
-        };
         let timeout = output.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let shows_timelines = (output.json || output.timelines) && !output.failed;
-        let timelines = shows_timelines || (output.html.is_some() && !output.failed);
         let is_piping_recording = recording.as_ref().is_some_and(Recording::takes_stdout);
+        let mut files = Vec::from_iter(recording.map(|it| Box::new(it) as Box<dyn Sink>));
+        if let Some(path) = &output.html {
+            files.push(Box::new(HtmlReport::create(path, output.failed)?));
+        }
+        let printer = (!is_piping_recording).then(|| Printer::begin(output, nodes)).transpose()?;
         let mut session = Self {
             has_selector: !selection.is_default(),
-            analysis: Analysis::new(analysis::Options { selection, timeout, timelines }),
-            view: (!is_piping_recording).then_some(view),
-            out: BufWriter::with_capacity(1 << 16, io::stdout()),
-            is_unread: false,
+            analysis: Analysis::new(Options { selection, timeout, ..Options::default() }),
+            printer: printer.map(Box::new),
+            files,
             owns_stdout: output.json || is_piping_recording,
             is_replay: false,
             expects_flows: false,
             blind_spots: Vec::new(),
-            recording,
-            html: output.html.as_deref().map(HtmlReport::create).transpose()?,
-            hides_healthy: output.failed,
-            shows_timelines,
             status: None,
             summary: Summary::default(),
             observations: 0,
-            announced: nodes.len(),
         };
-        session.show(|view, out| view.begin(out, nodes))?;
+        session.spare_timelines();
         Ok(session)
+    }
+
+    fn sinks(&mut self) -> impl Iterator<Item = &mut (dyn Sink + 'static)> {
+        let printer = self.printer.as_deref_mut().map(|it| it as &mut dyn Sink);
+        self.files.iter_mut().map(Box::as_mut).chain(printer)
+    }
+
+    fn spare_timelines(&mut self) {
+        if !self.sinks().any(|sink| sink.wants_healthy_timelines()) {
+            self.analysis.stop_healthy_timelines();
+        }
     }
 
     /// A run with no flow has then not done its job.
@@ -104,12 +101,12 @@ impl Session {
 
     /// Nobody reads the results any more.
     pub fn is_unread(&self) -> bool {
-        self.is_unread
+        self.printer.as_ref().is_some_and(|printer| printer.is_unread)
     }
 
     pub fn warn(&mut self, warning: &str) {
         self.note(&format!("warning: {warning}"));
-        self.html.iter_mut().for_each(|html| html.digest.warn(warning));
+        self.sinks().for_each(|sink| sink.warn(warning));
     }
 
     /// Writes a line to standard error.
@@ -120,69 +117,37 @@ impl Session {
 
     /// Puts a command's own results among the flows.
     pub fn insert(&mut self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        self.show(|_, out| write(out))
+        self.printer.as_mut().map_or(Ok(()), |printer| printer.show(|_, out| write(out)))
     }
 
     pub fn push(&mut self, entry: Entry) -> Result<()> {
         match &entry.record {
-            Record::Observation(_) => self.observations += 1,
+            Record::Observation(_) | Record::Call(_) => self.observations += 1,
             Record::Loss(loss) => {
                 self.summary.lost_events = self.summary.lost_events.saturating_add(loss.events);
                 self.summary.missed_probes =
                     self.summary.missed_probes.saturating_add(loss.missed_probes);
             }
-            Record::Start(start) => {
-                self.blind_spots.extend(start.coverage.blind_spots.iter().cloned());
-                match self.announced.checked_sub(1) {
-                    Some(left) => self.announced = left,
-                    None => self.show(|view, out| view.add_node(out, start))?,
-                }
-            }
+            Record::Start(start) => self.blind_spots.extend(start.coverage.blind_spots.clone()),
             _ => {}
         }
-        self.html.iter_mut().for_each(|html| html.digest.note(&entry));
         let placement = self.analysis.push(&entry);
-        if let Some(recording) = &mut self.recording {
-            recording.push(entry, placement)?;
-        }
+        self.sinks().try_for_each(|sink| sink.entry(&entry, placement))?;
         while let Some(update) = self.analysis.next_update() {
-            self.take(&update)?;
+            self.sinks().try_for_each(|sink| sink.update(&update))?;
+            if let Update::Final(report) = &update {
+                self.summary.add(report);
+                self.spare_timelines();
+            }
         }
         Ok(())
     }
 
-    fn take(&mut self, update: &Update) -> Result<()> {
-        if let Some(recording) = &mut self.recording {
-            recording.take(update)?;
-        }
-        match update {
-            Update::Early(report) => self.show(|view, out| view.early(out, report)),
-            Update::Final(report) => {
-                self.summary.add(report);
-                if let Some(HtmlReport { digest, .. }) = &mut self.html
-                    && (report.verdict.is_troubled() || !self.hides_healthy)
-                {
-                    digest.add(report);
-                    if !digest.wants_healthy_timelines() && !self.shows_timelines {
-                        self.analysis.stop_healthy_timelines();
-                    }
-                }
-                self.show(|view, out| view.flow(out, report))
-            }
-            Update::Waiting(report) => self.show(|view, out| view.waiting(out, report)),
-            Update::Shelved { .. } | Update::Witness(_) => Ok(()),
-            Update::Unselected(id) => {
-                self.view.iter_mut().for_each(|view| view.withdraw(*id));
-                Ok(())
-            }
-        }
-    }
-
     /// For a live stream: shows what has been concluded so far.
     pub fn flush(&mut self) -> Result<()> {
-        if !self.out.buffer().is_empty() {
+        if self.printer.as_ref().is_some_and(|printer| printer.has_unflushed()) {
             self.status.iter_mut().for_each(StatusLine::make_way);
-            self.show(|_, out| out.flush())?;
+            self.insert(|out| out.flush())?;
         }
         if let Some(status) = &mut self.status {
             status.draw(self.observations, &self.summary.counts);
@@ -201,15 +166,16 @@ impl Session {
         let mut summary = std::mem::take(&mut self.summary);
         summary.unjudged = self.analysis.tally().unjudged;
         summary.inconclusive = self.why_inconclusive(&summary);
-        self.show(|view, out| view.end(out, &summary).and_then(|()| out.flush()))?;
-        if summary.counts.flows == 0 && !self.is_unread {
+        let is_unread = self.is_unread();
+        let printed = self.printer.take().map_or(Ok(()), |printer| printer.finish(&summary));
+        if summary.counts.flows == 0 && !is_unread {
             say(self.why_no_flows());
             if let Some(blind) = BlindSpot::in_words(&self.blind_spots) {
                 say(format_args!("The trace was {blind}."));
             }
         }
-        let recorded = self.recording.map_or(Ok(()), Recording::finish);
-        self.html.map_or(Ok(()), |html| html.finish(&summary)).and(recorded)?;
+        // Each is finished, whatever became of the others.
+        self.files.into_iter().map(|file| file.finish(&summary)).fold(printed, Result::and)?;
         Ok(match summary.inconclusive {
             Some(why) => Outcome::Inconclusive(why),
             None if summary.counts.failed > 0 => Outcome::SomeFlowFailed,
@@ -229,18 +195,6 @@ impl Session {
             Counts { flows: 0, .. } if self.expects_flows => Some(Inconclusive::NoFlows),
             _ => None,
         }
-    }
-
-    fn show(
-        &mut self,
-        write: impl FnOnce(&mut dyn View, &mut dyn Write) -> io::Result<()>,
-    ) -> Result<()> {
-        let Some(view) = &mut self.view else { return Ok(()) };
-        let written = write(view.as_mut(), &mut self.out);
-        if written.is_err() {
-            (self.view, self.is_unread) = (None, true);
-        }
-        unless_unread(written)
     }
 
     fn why_no_flows(&self) -> &'static str {

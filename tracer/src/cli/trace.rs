@@ -8,9 +8,9 @@ use super::args::{Output, Select};
 use super::live::Live;
 use super::session::Session;
 use super::{Outcome, api, record, until};
-use engine::DEFAULT_TIMEOUT;
 use crate::capture::{self, DEFAULT_RING_SIZE};
 use crate::node::Namespaces;
+use engine::DEFAULT_TIMEOUT;
 
 const EXAMPLES: &str = "\
 With no selector: all DNS, all Service traffic, and any other new flow that fails.
@@ -33,9 +33,6 @@ pub struct Args {
     /// The size of the buffer between the kernel and svctrace
     #[arg(long, value_name = "BYTES", hide = true, value_parser = clap::value_parser!(u32).range(1 << 16..=1 << 30))]
     ring_size: Option<u32>,
-    /// Panic when COMMAND exits, to test that nothing is left attached
-    #[arg(long, hide = true)]
-    test_panic: bool,
     #[arg(skip)]
     pub is_one_of_a_cluster: bool,
     #[command(flatten)]
@@ -76,7 +73,6 @@ pub fn run(args: Args) -> Result<Outcome> {
         live.begin(&mut session)?;
         let mut until = args.until.begin(&live.ready_line(), &mut session)?;
         live.run(&mut session, until.deadline, || until.has_command_exited())?;
-        assert!(!args.test_panic, "--test-panic was given");
         live.end(&mut session)
     };
     let traced = trace();

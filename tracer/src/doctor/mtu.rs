@@ -2,6 +2,7 @@
 
 use super::survey::Survey;
 use super::{Note, listed};
+use events::kernel::LinkKind;
 use events::link::Link;
 use events::text::shell_word;
 
@@ -17,9 +18,9 @@ fn tunnel_too_wide(node: &Survey, tunnel: &Link) -> Option<Note> {
     let &(underlay, is_ipv6) = node.underlays.get(&tunnel.index)?;
     let underlay = node.namespace.link(underlay).filter(|link| link.index != tunnel.index)?;
     // One that takes its settings from each packet, as Cilium's does, has its limit in the routes.
-    let overhead = match (&*tunnel.kind, tunnel.tunnel.as_ref()?.vni) {
-        ("vxlan" | "geneve", None) => return None,
-        ("vxlan" | "geneve", _) => 30,
+    let overhead = match (&tunnel.kind, tunnel.tunnel.as_ref()?.vni) {
+        (LinkKind::Vxlan | LinkKind::Geneve, None) => return None,
+        (LinkKind::Vxlan | LinkKind::Geneve, _) => 30,
         _ => 0,
     } + if is_ipv6 { 40 } else { 20 };
     let fits = underlay.mtu.saturating_sub(overhead);
@@ -35,8 +36,9 @@ fn tunnel_too_wide(node: &Survey, tunnel: &Link) -> Option<Note> {
 }
 
 fn uneven_bridge(node: &Survey, bridge: &Link) -> Option<Note> {
-    let ports =
-        node.links().filter(|port| bridge.kind == "bridge" && port.master == Some(bridge.index));
+    let ports = node
+        .links()
+        .filter(|port| bridge.kind == LinkKind::Bridge && port.master == Some(bridge.index));
     let narrow = ports.clone().min_by_key(|port| port.mtu)?;
     let wide = ports.max_by_key(|port| port.mtu).filter(|wide| wide.mtu > narrow.mtu)?;
     let summary = format!(

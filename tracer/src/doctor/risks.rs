@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use super::survey::{Survey, forwarding_setting};
 use super::{Note, listed};
+use events::kernel::LinkKind;
 use events::link::Link;
 use events::rule::Backend;
 use events::text::shell_word;
@@ -33,7 +34,7 @@ fn bridge_netfilter(node: &Survey, ipv6: bool) -> Option<Note> {
     let value = node.settings.get(&format!("net/bridge/{key}"))?.as_deref();
     let skips = |bridge: &&Link| {
         let calls_itself = if ipv6 { bridge.calls_ip6tables } else { bridge.calls_iptables };
-        bridge.kind == "bridge"
+        bridge.kind == LinkKind::Bridge
             && has_family(bridge, ipv6)
             && node.pod_links().any(|port| port.master == Some(bridge.index))
             && value.is_none_or(|value| value == "0" && !calls_itself)
@@ -89,7 +90,8 @@ fn device_forwarding(node: &Survey) -> Option<Note> {
     let is_off = |link: &&Link| node.setting(&forwarding_setting(link)) == Some("0");
     let serves_pods =
         |link: &Link| node.pod_links().any(|pod| pod.master.unwrap_or(pod.index) == link.index);
-    let is_needed = |link: &&Link| is_everywhere || serves_pods(link) && link.kind != "openvswitch";
+    let is_needed =
+        |link: &&Link| is_everywhere || serves_pods(link) && link.kind != LinkKind::OpenVswitch;
     let devices: Vec<&Link> = node.routers().filter(is_off).filter(is_needed).collect();
     devices.first()?;
     let set = |link: &&Link| {
@@ -161,8 +163,10 @@ fn tunnel_offload(node: &Survey) -> Option<Note> {
         let driver = &node.offloads.get(&link.index)?.driver;
         BAD_TUNNEL_OFFLOAD.contains(&driver.as_str()).then_some((&link.name, driver))
     })?;
-    let tunnel =
-        node.links().filter(|link| matches!(&*link.kind, "vxlan" | "geneve")).find(|link| {
+    let tunnel = node
+        .links()
+        .filter(|link| matches!(link.kind, LinkKind::Vxlan | LinkKind::Geneve))
+        .find(|link| {
             let features = node.offloads.get(&link.index).map(|offload| &offload.checksum_features);
             features.is_some_and(|all| all.iter().any(|name| name.starts_with("tx-checksum-ip")))
         })?;

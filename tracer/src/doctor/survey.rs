@@ -5,11 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use super::Note;
+use crate::node::{Namespaces, Node, bypass};
 use events::fact::NeighbourCount;
+use events::kernel::LinkKind;
 use events::link::{Link, Namespace, Offload, Route, RouteQuery};
 use events::rule::Backend;
 use events::{Answer, Query};
-use crate::node::{Namespaces, Node, bypass};
 
 const SETTINGS: [&str; 6] = [
     "net/bridge/bridge-nf-call-iptables",
@@ -85,7 +86,7 @@ impl Survey {
         self.endangered_route = self.endangered_route(node, netns);
         for link in self.namespace.links.iter().filter(|link| link.up) {
             let device = link.index;
-            if (link.tunnel.is_some() || link.kind.is_empty())
+            if (link.tunnel.is_some() || link.kind == LinkKind::Card)
                 && let Answer::Offload(offload) = node.answer(&Query::Offload { netns, device })
             {
                 self.offloads.insert(device, offload);
@@ -128,12 +129,12 @@ impl Survey {
     }
 
     pub fn links(&self) -> impl Iterator<Item = &Link> + Clone {
-        self.namespace.links.iter().filter(|link| link.up && link.kind != "loopback")
+        self.namespace.links.iter().filter(|link| link.up && link.kind != LinkKind::Loopback)
     }
 
     /// The node's ends of pods' devices. Where the node is a container, its uplink is a veth too.
     pub fn pod_links(&self) -> impl Iterator<Item = &Link> + Clone {
-        let is_pair = |link: &&Link| matches!(&*link.kind, "veth" | "netkit");
+        let is_pair = |link: &&Link| matches!(link.kind, LinkKind::Veth | LinkKind::Netkit);
         self.links().filter(is_pair).filter(|link| Some(link.index) != self.uplink)
     }
 
@@ -147,7 +148,7 @@ impl Survey {
 
     /// The devices on which packets come in to be routed.
     pub fn routers(&self) -> impl Iterator<Item = &Link> {
-        self.links().filter(|link| link.master.is_none() && link.kind != "dummy")
+        self.links().filter(|link| link.master.is_none() && link.kind != LinkKind::Dummy)
     }
 
     pub fn setting(&self, path: &str) -> Option<&str> {

@@ -3,10 +3,11 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use kube::client::AuthError;
 use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 use kube::{Client, Config};
+use secrecy::ExposeSecret;
 
 use events::text::printable;
 
@@ -44,7 +45,7 @@ impl Access {
 
     /// Reads the configuration. Nothing is sent yet, but a credential plugin may run.
     pub async fn client(&self) -> Result<Client> {
-        let config = if self.has_kubeconfig() {
+        let mut config = if self.has_kubeconfig() {
             let merge = |all: Kubeconfig, path: &PathBuf| anyhow::Ok(all.merge(read(path)?)?);
             let file = self.files().iter().try_fold(Kubeconfig::default(), merge)?;
             let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
@@ -54,6 +55,15 @@ impl Access {
                 .ok()
                 .context("no kubeconfig: give --kubeconfig or set KUBECONFIG")?
         };
+        // YAML's `token: |` ends in a newline, and the client panics on what no header can hold.
+        if let Some(token) = &mut config.auth_info.token {
+            let text = token.expose_secret().trim();
+            ensure!(
+                text.bytes().all(|it| it.is_ascii_graphic()),
+                "the kubeconfig's token has a space or a line break in it"
+            );
+            *token = text.into();
+        }
         Client::try_from(config).map_err(explain)
     }
 }
@@ -84,6 +94,11 @@ pub fn explain(error: kube::Error) -> anyhow::Error {
             format!("HTTP status {}", status.code)
         }
         kube::Error::Api(status) => status.message,
+        // A proxy's URL may hold a password.
+        kube::Error::ProxyProtocolUnsupported { proxy_url }
+        | kube::Error::ProxyProtocolDisabled { proxy_url, .. } => {
+            format!("a {} proxy is not supported", proxy_url.scheme_str().unwrap_or("nameless"))
+        }
         kube::Error::SerdeError(_) => "its reply is not the object that was asked for".into(),
         other => {
             let error = anyhow::Error::new(other);

@@ -27,8 +27,8 @@ pub use index::Index;
 use self::objects::Object;
 use self::table::Table;
 use events::select::Selection;
-use events::{Answer, Query};
 use events::text::printable;
+use events::{Answer, Query};
 
 const KINDS: usize = 4;
 

@@ -9,9 +9,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
 /// A kind of object that can be listed and watched.
-pub trait Object: DeserializeOwned + Clone + PartialEq + Send + 'static {
-    /// The collection's URL, ready for more parameters.
-    const URL: &str;
+pub trait Object: DeserializeOwned + Clone + std::fmt::Debug + PartialEq + Send + 'static {
+    const GROUP: &str = "";
+    /// A field selector for those that matter.
+    const FIELDS: Option<&str> = None;
     const PLURAL: &str;
 
     fn metadata(&mut self) -> &mut Metadata;
@@ -144,7 +145,6 @@ impl Service {
 }
 
 impl Object for Service {
-    const URL: &str = "/api/v1/services?";
     const PLURAL: &str = "Services";
 
     fn metadata(&mut self) -> &mut Metadata {
@@ -195,7 +195,7 @@ impl EndpointSlice {
 }
 
 impl Object for EndpointSlice {
-    const URL: &str = "/apis/discovery.k8s.io/v1/endpointslices?";
+    const GROUP: &str = "discovery.k8s.io";
     const PLURAL: &str = "EndpointSlices";
 
     fn metadata(&mut self) -> &mut Metadata {
@@ -217,7 +217,6 @@ struct NodeStatus {
 }
 
 impl Object for Node {
-    const URL: &str = "/api/v1/nodes?";
     const PLURAL: &str = "Nodes";
 
     fn metadata(&mut self) -> &mut Metadata {

@@ -22,8 +22,7 @@ pub struct Pod {
 
 impl Object for Pod {
     // A finished pod still shows an address, which another pod may have by now.
-    const URL: &str =
-        "/api/v1/pods?fieldSelector=status.phase%21%3DSucceeded%2Cstatus.phase%21%3DFailed&";
+    const FIELDS: Option<&str> = Some("status.phase!=Succeeded,status.phase!=Failed");
     const PLURAL: &str = "Pods";
 
     fn metadata(&mut self) -> &mut Metadata {

@@ -7,10 +7,10 @@ use std::os::fd::AsFd;
 use netlink_sys::protocols::NETLINK_XFRM;
 
 use super::modules::is_in_kernel;
-use netlink::{Attributes, Netlink};
 use super::processes::HOST_ROOT;
 use super::{Namespaces, links, programs};
 use events::blind_spot::{BlindSpot, Hidden};
+use netlink::{Attributes, Netlink};
 
 // From linux/xfrm.h.
 const XFRM_MSG_GETSADINFO: u16 = 0x23;

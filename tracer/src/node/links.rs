@@ -2,11 +2,12 @@
 
 use std::io;
 
+use events::kernel::LinkKind;
 use ipnet::IpNet;
 
-use netlink::{Attributes, DUMP, put};
 use super::rtnetlink::{self, address, u8_at, u16_at, u32_at};
 use events::link::{Link, TunnelConfig};
+use netlink::{Attributes, DUMP, put};
 
 const LINK_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
@@ -65,10 +66,10 @@ pub fn link(payload: &[u8]) -> Link {
     let info = attributes.nested(libc::IFLA_LINKINFO);
     let data = info.nested(libc::IFLA_INFO_DATA);
     let kind = match hardware {
-        libc::ARPHRD_LOOPBACK => "loopback".into(),
-        _ => info.string(libc::IFLA_INFO_KIND).unwrap_or_default().into_owned(),
+        libc::ARPHRD_LOOPBACK => LinkKind::Loopback,
+        _ => info.string(libc::IFLA_INFO_KIND).unwrap_or_default().into(),
     };
-    let bridge_flag = |flag| kind == "bridge" && is_set(data, flag);
+    let bridge_flag = |flag| kind == LinkKind::Bridge && is_set(data, flag);
     let is_bridge_port = info.string(libc::IFLA_INFO_SLAVE_KIND).as_deref() == Some("bridge");
     Link {
         index: u32_at(payload, 4),
@@ -87,6 +88,7 @@ pub fn link(payload: &[u8]) -> Link {
         calls_ip6tables: bridge_flag(IFLA_BR_NF_CALL_IP6TABLES),
         tunnel: tunnel(&kind, data),
         has_xdp: is_set(attributes.nested(libc::IFLA_XDP), IFLA_XDP_ATTACHED),
+        peer: attributes.u32(libc::IFLA_LINK).zip(attributes.u32(libc::IFLA_LINK_NETNSID)),
         kind,
     }
 }
@@ -95,20 +97,20 @@ fn is_set(attributes: Attributes, kind: u16) -> bool {
     attributes.u8(kind).is_some_and(|value| value != 0)
 }
 
-fn tunnel(kind: &str, data: Attributes) -> Option<TunnelConfig> {
+fn tunnel(kind: &LinkKind, data: Attributes) -> Option<TunnelConfig> {
     let end = |kinds: &[u16]| {
         kinds.iter().filter_map(|&kind| address(data, kind)).find(|end| !end.is_unspecified())
     };
     let device = |kind| data.u32(kind).filter(|&index| index != 0);
     match kind {
-        "vxlan" => Some(TunnelConfig {
+        LinkKind::Vxlan => Some(TunnelConfig {
             vni: data.u32(IFLA_VXLAN_ID).filter(|_| !is_set(data, IFLA_VXLAN_COLLECT_METADATA)),
             port: data.be16(IFLA_VXLAN_PORT),
             local: end(&[IFLA_VXLAN_LOCAL, IFLA_VXLAN_LOCAL6]),
             remote: end(&[IFLA_VXLAN_GROUP, IFLA_VXLAN_GROUP6]),
             device: device(IFLA_VXLAN_LINK),
         }),
-        "geneve" => Some(TunnelConfig {
+        LinkKind::Geneve => Some(TunnelConfig {
             vni: data
                 .u32(IFLA_GENEVE_ID)
                 .filter(|_| data.get(IFLA_GENEVE_COLLECT_METADATA).is_none()),
@@ -116,7 +118,7 @@ fn tunnel(kind: &str, data: Attributes) -> Option<TunnelConfig> {
             remote: end(&[IFLA_GENEVE_REMOTE, IFLA_GENEVE_REMOTE6]),
             ..TunnelConfig::default()
         }),
-        "ipip" | "ip6tnl" | "sit" => Some(TunnelConfig {
+        LinkKind::Ipip | LinkKind::Ip6Tunnel | LinkKind::Sit => Some(TunnelConfig {
             local: end(&[IFLA_IPTUN_LOCAL]),
             remote: end(&[IFLA_IPTUN_REMOTE]),
             device: device(IFLA_IPTUN_LINK),

@@ -1,7 +1,9 @@
 //! Facts about this node, from netlink, /proc and /sys.
 
+mod background;
 pub mod bypass;
 mod ethtool;
+mod holders;
 pub mod links;
 mod modules;
 mod namespaces;
@@ -23,7 +25,8 @@ mod tests;
 use std::io;
 use std::sync::Arc;
 
-pub use namespaces::{Error, Namespaces};
+pub use background::Background;
+pub use namespaces::Namespaces;
 pub use nested::OwnNamespaces;
 pub use resolv::resolv_conf;
 pub use sys::avoid_name_service_plugins;
@@ -38,11 +41,12 @@ use events::{Answer, Query};
 pub struct Node {
     namespaces: Arc<Namespaces>,
     rulesets: netfilter::Rulesets,
+    census: holders::Census,
 }
 
 impl Node {
     pub fn new(namespaces: Arc<Namespaces>) -> Self {
-        Self { namespaces, rulesets: netfilter::Rulesets::default() }
+        Self { namespaces, rulesets: Default::default(), census: Default::default() }
     }
 
     pub fn answer(&mut self, query: &Query) -> Answer {
@@ -75,6 +79,23 @@ impl Node {
             }
             Query::TcFilters { netns, device, egress } => {
                 Answer::TcFilters(self.inside(netns, || tc::filters(device, egress))?)
+            }
+            Query::Holders { netns, of } => {
+                let mut found = self.census.holders(&self.namespaces, netns, of)?;
+                found.iter_mut().for_each(|it| it.name = self.name(it.netns).0);
+                Answer::Holders(found)
+            }
+            Query::Routes { netns, dst } => {
+                Answer::Routes(self.inside(netns, || routes::covering(dst))?)
+            }
+            Query::Forwarding { netns, mac } => {
+                Answer::Forwarding(self.inside(netns, || neighbours::forwarding(mac))?)
+            }
+            Query::PortUse { netns, peer } => {
+                Answer::PortUse(self.inside(netns, || sockets::port_use(peer))?)
+            }
+            Query::IpvsConnections { netns, client } => {
+                Answer::IpvsConnections(self.inside(netns, || netfilter::ipvs_connections(client))?)
             }
             Query::Sockets { netns, port } => Answer::Sockets(self.sockets(netns, port)?),
             Query::Rule(ref rule) => {
@@ -110,18 +131,26 @@ impl Node {
         let links = self.inside(netns, links::list)?;
         let place = self.namespaces.place(netns);
         let is_host = netns == self.namespaces.host();
-        let pod = if is_host { None } else { pods::name(netns, place.pid) };
+        let (name, is_pod) = self.name(netns);
         Ok(Namespace {
-            is_pod: pod.is_some(),
+            is_pod,
             is_host,
             entrance: if is_host { Entrance::Here } else { place.entrance() },
             container: place.pid.filter(|_| !is_host).and_then(pods::docker_container),
-            name: match pod.or(place.name) {
-                _ if is_host => "host".into(),
-                Some(name) => name,
-                None => format!("netns {netns}"),
-            },
+            name,
             links,
         })
+    }
+
+    /// And whether that is a pod's.
+    fn name(&self, netns: u32) -> (String, bool) {
+        let place = self.namespaces.place(netns);
+        if netns == self.namespaces.host() {
+            return ("host".into(), false);
+        }
+        match pods::name(netns, place.pid) {
+            Some(pod) => (pod, true),
+            None => (place.name.unwrap_or_else(|| format!("netns {netns}")), false),
+        }
     }
 }

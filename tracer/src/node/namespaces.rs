@@ -147,7 +147,7 @@ impl Namespaces {
         self.known().places.get(&netns).cloned().unwrap_or_default()
     }
 
-    fn open(&self, netns: u32) -> io::Result<File> {
+    pub(super) fn open(&self, netns: u32) -> io::Result<File> {
         if self.is_fenced() && !self.fence.contains(&netns) {
             let why = format!("network namespace {netns} is outside --netns");
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));

@@ -1,17 +1,20 @@
-//! ARP and ND entries, and the forwarding tables of tunnels, in the calling thread's namespace.
+//! ARP and ND entries, and the forwarding tables of bridges and tunnels, in the calling thread's namespace.
 
 use std::io;
 use std::net::IpAddr;
 
-use netlink::{Attributes, DUMP};
 use super::rtnetlink::{self, address, family, field, mac, u16_at, u32_at};
 use events::fact::NeighbourCount;
+use events::holding::ForwardingEntry;
 use events::link::{Neighbour, TunnelPeer};
+use events::observation::Mac;
+use netlink::{Attributes, DUMP};
 
 const NEIGHBOUR_HEADER: usize = 12;
 const TABLE_HEADER: usize = 4;
 
 // From linux/neighbour.h.
+const NDA_MASTER: u16 = 9;
 const NDTA_THRESH3: u16 = 4;
 const NDTA_CONFIG: u16 = 5;
 const NDTA_STATS: u16 = 7;
@@ -65,4 +68,23 @@ pub fn tunnel_peers(device: u32) -> io::Result<Vec<TunnelPeer>> {
         Some(TunnelPeer { mac: mac(attributes, libc::NDA_LLADDR)?, remote })
     });
     Ok(peers.collect())
+}
+
+pub fn forwarding(sought: Mac) -> io::Result<Vec<ForwardingEntry>> {
+    let mut request = [0; NEIGHBOUR_HEADER];
+    request[0] = libc::AF_BRIDGE as u8;
+    let mut entries = Vec::new();
+    rtnetlink::open()?.request_each(libc::RTM_GETNEIGH, DUMP, &request, |_, payload| {
+        let attributes = Attributes::after(NEIGHBOUR_HEADER, payload);
+        let (own, remote) = (mac(attributes, libc::NDA_LLADDR), address(attributes, libc::NDA_DST));
+        if own == Some(sought) || own == Some(Mac::default()) && remote.is_some() {
+            entries.push(ForwardingEntry {
+                device: u32_at(payload, 4),
+                bridge: attributes.u32(NDA_MASTER),
+                remote,
+                is_learnt: u16_at(payload, 8) & (libc::NUD_PERMANENT | libc::NUD_NOARP) == 0,
+            });
+        }
+    })?;
+    Ok(entries)
 }

@@ -2,9 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use events::socket::Process;
+use procfs::process::FDTarget;
 
 /// The node's files, for a container that shares the node's PIDs.
 pub const HOST_ROOT: &str = "/proc/1/root";
@@ -14,7 +16,7 @@ pub fn netns_path(pid: u32) -> PathBuf {
 }
 
 pub fn netns_of(pid: u32) -> Option<u32> {
-    linked_inode(netns_path(pid), "net")?.try_into().ok()
+    fs::metadata(netns_path(pid)).ok()?.ino().try_into().ok()
 }
 
 /// Every other process and its network namespace, by rising PID. This one is left out because its
@@ -41,22 +43,18 @@ pub fn socket_owners(
     inodes.remove(&0);
     let mut owners = HashMap::new();
     for (pid, _) in candidates {
-        for entry in fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten() {
+        let Ok(process) = procfs::process::Process::new(pid.cast_signed()) else { continue };
+        for descriptor in process.fd().into_iter().flatten().flatten() {
             if inodes.is_empty() {
                 return owners;
             }
-            if let Some(inode) = linked_inode(entry.path(), "socket").filter(|i| inodes.remove(i)) {
-                let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
-                let name = String::from_utf8_lossy(&name).trim_end_matches('\n').to_owned();
+            if let FDTarget::Socket(inode) = descriptor.target
+                && inodes.remove(&inode)
+            {
+                let name = process.stat().map(|stat| stat.comm).unwrap_or_default();
                 owners.insert(inode, Process { pid, name });
             }
         }
     }
     owners
-}
-
-/// The number in a link that reads `KIND:[NUMBER]`.
-fn linked_inode(link: PathBuf, kind: &str) -> Option<u64> {
-    let target = fs::read_link(link).ok()?;
-    target.to_str()?.strip_prefix(kind)?.strip_prefix(":[")?.strip_suffix(']')?.parse().ok()
 }

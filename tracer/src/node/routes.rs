@@ -6,9 +6,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
-use netlink::{Attributes, DUMP, Netlink, put};
 use super::rtnetlink::{self, address, family, octets, parse_address, u8_at, u16_at, u32_at};
-use events::link::{Route, RouteQuery, RoutingRule};
+use events::link::{
+    MAIN_TABLE, Route, RouteEntry, RouteKind, RouteQuery, Routes, RoutingRule, RuleSelectors,
+    table_name,
+};
+use netlink::{Attributes, DUMP, Netlink, put};
 
 /// `rtmsg` and `fib_rule_hdr` have the same size and much the same fields.
 const HEADER: usize = 12;
@@ -53,15 +56,51 @@ pub fn look_up(query: &RouteQuery) -> io::Result<Route> {
         gateway: address(attributes, libc::RTA_GATEWAY).or_else(via),
         table: attributes.u32(libc::RTA_TABLE).unwrap_or(u8_at(&used, 4).into()),
         is_advertised: matched.as_ref().map(|route| u8_at(route, 5) == RTPROT_RA),
-        prefix: matched.and_then(|route| {
-            let any: IpAddr = match query.dst {
-                IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-                IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-            };
-            let network = address(Attributes::after(HEADER, &route), libc::RTA_DST);
-            IpNet::new(network.unwrap_or(any), u8_at(&route, 1)).ok()
-        }),
+        prefix: matched.and_then(|route| prefix(&route, query.dst)),
     })
+}
+
+fn prefix(route: &[u8], family_of: IpAddr) -> Option<IpNet> {
+    let any = if family_of.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
+    let network = address(Attributes::after(HEADER, route), libc::RTA_DST);
+    IpNet::new(network.unwrap_or(any), u8_at(route, 1)).ok()
+}
+
+pub fn covering(dst: IpAddr) -> io::Result<Routes> {
+    const MOST_TO_HOSTS: usize = 8;
+    let (mut request, mut routes) = ([0; HEADER], Routes::default());
+    request[0] = family(dst.is_ipv6());
+    rtnetlink::open()?.request_each(libc::RTM_GETROUTE, DUMP, &request, |_, payload| {
+        let Some(prefix) = prefix(payload, dst) else { return };
+        let attributes = Attributes::after(HEADER, payload);
+        let entry = RouteEntry {
+            table: attributes.u32(libc::RTA_TABLE).unwrap_or(u8_at(payload, 4).into()),
+            prefix,
+            kind: match u8_at(payload, 7) {
+                libc::RTN_UNICAST => RouteKind::Unicast,
+                libc::RTN_THROW => RouteKind::Throw,
+                libc::RTN_BLACKHOLE | libc::RTN_UNREACHABLE | libc::RTN_PROHIBIT => {
+                    RouteKind::Refusing
+                }
+                _ => RouteKind::Local,
+            },
+            device: attributes.u32(libc::RTA_OIF),
+            gateway: address(attributes, libc::RTA_GATEWAY),
+            metric: attributes.u32(libc::RTA_PRIORITY).unwrap_or(0),
+        };
+        let is_to_host = prefix.prefix_len() == prefix.max_prefix_len()
+            && (entry.table, entry.kind, entry.gateway) == (MAIN_TABLE, RouteKind::Unicast, None);
+        if prefix.contains(&dst) {
+            routes.covering.push(entry);
+        } else if is_to_host && routes.to_hosts.len() < MOST_TO_HOSTS {
+            routes.to_hosts.push(entry);
+        }
+    })?;
+    Ok(routes)
 }
 
 fn ask(netlink: &mut Netlink, query: &RouteQuery, flags: u32) -> io::Result<Vec<u8>> {
@@ -99,6 +138,7 @@ fn rule(payload: &[u8]) -> RoutingRule {
         },
         table: attributes.u32(FRA_TABLE).unwrap_or(u8_at(payload, 4).into()),
         text: String::new(),
+        selectors: Some(selectors(payload)),
     };
     let prefix = |kind, length| {
         let net = IpNet::new(address(attributes, kind)?, length).ok()?;
@@ -141,13 +181,27 @@ fn rule(payload: &[u8]) -> RoutingRule {
     rule
 }
 
+fn selectors(payload: &[u8]) -> RuleSelectors {
+    let attributes = Attributes::after(HEADER, payload);
+    let prefix = |kind, length| IpNet::new(address(attributes, kind)?, length).ok();
+    let others =
+        [FRA_OIFNAME, FRA_UID_RANGE, FRA_IP_PROTO, FRA_SPORT_RANGE, FRA_DPORT_RANGE, FRA_GOTO];
+    RuleSelectors {
+        from: prefix(FRA_SRC, u8_at(payload, 2)),
+        to: prefix(FRA_DST, u8_at(payload, 1)),
+        input: attributes.string(FRA_IIFNAME).map(Into::into),
+        is_inverted: u32_at(payload, 8) & FIB_RULE_INVERT != 0,
+        has_more: u8_at(payload, 3) != 0
+            || others.iter().any(|&kind| attributes.get(kind).is_some())
+            || attributes.u32(FRA_SUPPRESS_PREFIXLEN).is_some_and(|length| length != u32::MAX),
+        refuses: matches!(u8_at(payload, 7), 6..=8),
+    }
+}
+
 fn rule_action(action: u8, table: u32, attributes: Attributes) -> String {
     let table = match table {
         _ if attributes.u8(FRA_L3MDEV) == Some(1) => "[l3mdev-table]".into(),
-        253 => "default".into(),
-        254 => "main".into(),
-        255 => "local".into(),
-        number => number.to_string(),
+        number => table_name(number),
     };
     match (action, attributes.u32(FRA_SUPPRESS_PREFIXLEN).filter(|&length| length != u32::MAX)) {
         (1, None) => format!("lookup {table}"),

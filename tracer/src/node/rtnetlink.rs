@@ -8,8 +8,8 @@ use std::net::IpAddr;
 
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use netlink::{Attributes, Netlink};
 use events::observation::Mac;
+use netlink::{Attributes, Netlink};
 
 /// A socket in the calling thread's namespace.
 pub fn open() -> io::Result<Netlink> {

@@ -4,10 +4,10 @@ use std::io;
 
 use nix::net::if_::if_indextoname;
 
-use netlink::{Attributes, DUMP, Netlink};
 use super::programs;
 use super::rtnetlink::{self, u32_at};
 use events::link::TcFilter;
+use netlink::{Attributes, DUMP, Netlink};
 
 /// The size of a `struct tcmsg`.
 pub(crate) const HEADER: usize = 20;

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use super::dns::{self, NOERROR, NXDOMAIN, Reply};
 use super::resolver::Resolver;
 use super::send::Channel;
+use crate::node::Namespaces;
 use events::Protocol;
 use events::packet::rcode_name;
-use crate::node::Namespaces;
 
 /// How long to listen for a refusal of a datagram that asks for no answer.
 const REFUSAL_WAIT: Duration = Duration::from_secs(1);

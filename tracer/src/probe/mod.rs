@@ -26,9 +26,9 @@ use self::attempt::Sender;
 use self::plan::{Destination, Plan, Planner};
 use self::resolver::Resolver;
 use crate::kube::Cluster;
+use crate::node::Namespaces;
 use events::Protocol;
 use events::packet::DNS_PORT;
-use crate::node::Namespaces;
 
 /// How many ports of a Service are tried when none is chosen.
 const MOST_PORTS: usize = 4;

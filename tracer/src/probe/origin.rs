@@ -6,10 +6,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::kube::Cluster;
-use events::link::Namespace;
-use events::{Answer, Query};
 use crate::node::{Namespaces, Node, resolv_conf};
+use events::link::Namespace;
 use events::text::printable;
+use events::{Answer, Query};
 
 #[derive(Clone, Debug)]
 pub struct Origin {

@@ -5,11 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use crate::kube::Cluster;
+use crate::node::{Namespaces, Node};
 use events::Protocol::{self, Icmp, Tcp, Udp};
 use events::cluster::Holder;
 use events::packet::DNS_PORT;
 use events::{Answer, Query};
-use crate::node::{Namespaces, Node};
 
 pub const MOST_BACKENDS: usize = 8;
 

@@ -9,8 +9,8 @@ use super::summary::{Blame, Counts, Inconclusive};
 use super::{Summary, View, search_path};
 use engine::report::{Report, Verdict, as_date};
 use events::stream::Coverage;
-use events::{Protocol, Start, Timestamp};
 use events::text::{has_active, is_active};
+use events::{Protocol, Start, Timestamp};
 
 /// Fields are added without a new version.
 const JSON_VERSION: u32 = 1;

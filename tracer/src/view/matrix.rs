@@ -8,9 +8,9 @@ use serde::Serialize;
 use super::json::write_line;
 use super::terminal::Page;
 use super::terminal::page::{BOLD, FAINT, length, verdict_style};
-use events::Protocol;
-use engine::report::Verdict;
 use crate::probe::{Attempt, Outcome, Results, Round, Row};
+use engine::report::Verdict;
+use events::Protocol;
 use events::text::printable;
 
 /// Wide enough for `not permitted` and for `NXDOMAIN 12 ms`.

@@ -2,6 +2,7 @@
 
 mod clock;
 pub mod doctor;
+mod doubts;
 mod every;
 pub mod html;
 pub mod json;
@@ -19,9 +20,9 @@ pub use status::StatusLine;
 pub use summary::{Counts, Inconclusive, Summary};
 pub use terminal::Terminal;
 
-use events::Start;
 use engine::FlowId;
 use engine::report::Report;
+use events::Start;
 
 /// A form in which results are written as they come.
 pub trait View {

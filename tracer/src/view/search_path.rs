@@ -7,8 +7,8 @@ use std::time::Duration;
 use compact_str::CompactString;
 use serde::Serialize;
 
-use events::Timestamp;
 use engine::report::Report;
+use events::Timestamp;
 
 const MOST_MISSES: usize = 512;
 const LONGEST_LOOKUP: Duration = Duration::from_secs(10);

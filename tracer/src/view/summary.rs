@@ -8,8 +8,8 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use super::search_path::SearchPaths;
-use events::Protocol;
 use engine::report::{Report, Verdict};
+use events::Protocol;
 
 /// Further targets, and a target's further backends, are counted by cause alone.
 const MOST_TARGETS: usize = 4096;

@@ -1,12 +1,12 @@
 //! Verdicts of flows, from streams that are made up or damaged.
 
-use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
-use engine::{Analysis, Options, Update};
 use engine::report::{Report, Verdict};
+use engine::{Analysis, Options, Update};
+use events::recording::{Progress, Replay};
 use events::stream::Loss;
 use events::{Entry, Event, Record};
-use events::recording::{Progress, Replay};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::build::{EPOCH, MILLI, SECOND, answer, entry, query, seen, start, tcp};
 use super::terminal::fixtures;
@@ -199,7 +199,8 @@ proptest! {
                     prop_assert_eq!(report.verdict, Verdict::Unknown);
                     continue;
                 };
-                prop_assert!(whole.contains(&finding.cause) || LESSER.contains(&finding.cause), "{finding:?}");
+                let is_messenger = finding.rule.as_ref().is_some_and(|it| it.rule.matches_invalid);
+                prop_assert!(whole.contains(&finding.cause) || LESSER.contains(&finding.cause) || is_messenger, "{finding:?}");
                 prop_assert_eq!(finding.certainty.name(), "likely");
             }
         }

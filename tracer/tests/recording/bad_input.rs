@@ -2,10 +2,10 @@
 
 use std::io::{Cursor, Read};
 
+use events::recording::Reader;
+use events::{Packet, Record};
 use proptest::prelude::*;
 use proptest::sample::Index;
-use events::{Packet, Record};
-use events::recording::Reader;
 
 use crate::build::*;
 use crate::round_trip::any_stream;
@@ -66,11 +66,11 @@ fn an_oversized_block_is_refused_before_it_is_read() {
 }
 
 #[test]
-fn an_observation_of_an_unknown_kind_counts_as_lost() {
+fn an_observation_of_an_unknown_kind_is_skipped_and_is_no_loss() {
     let packet = seen(events::Event::Flood, query("10.0.0.1:9", "10.0.0.2:53", 1, 64));
     let file = record(&[start("a"), packet, Record::End].map(|record| entry(EPOCH, record)));
     let (entries, warnings) = read(&replaced(file, b"Flood", b"Later")).unwrap();
-    assert!(matches!(&entries[1].record, Record::Loss(loss) if loss.events == 1));
+    assert_eq!(entries[1].record, Record::End);
     assert!(warnings[0].contains("newer svctrace"));
 }
 

@@ -5,8 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use etherparse::{IpHeaders, IpNumber, Ipv4Header, PacketBuilder, PacketBuilderStep};
-use events::{Entry, Event, NodeId, Observation, Record, Start, Timestamp};
 use events::recording::{ReadError, Reader, Writer};
+use events::{Entry, Event, NodeId, Observation, Record, Start, Timestamp};
 use tempfile::TempDir;
 
 pub const EPOCH: u64 = 1_750_000_000_000_000_000;

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use serde_json::Value;
-use events::{Entry, Record};
 use events::text::printable;
+use events::{Entry, Record};
+use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::browser::Browser;

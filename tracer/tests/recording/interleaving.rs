@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use events::recording::Writer;
+use events::{Entry, Observation, Record};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use serde_json::Value;
-use events::{Entry, Observation, Record};
-use events::recording::Writer;
 
 use crate::build::*;
 use crate::command::run;

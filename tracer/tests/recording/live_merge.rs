@@ -3,8 +3,8 @@
 use std::io::{Cursor, PipeWriter};
 use std::time::Duration;
 
-use events::{Entry, NodeId, Record};
 use events::recording::{LiveItem, LiveMerge, Streams, Writer};
+use events::{Entry, NodeId, Record};
 
 use crate::build::*;
 use crate::merge::{exchanges, skewed};

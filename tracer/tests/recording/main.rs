@@ -6,6 +6,7 @@ mod build;
 mod command;
 mod files;
 mod fixtures;
+mod format_1;
 mod hostile;
 mod html;
 mod interleaving;

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use proptest::prelude::*;
+use events::recording::{Progress, Replay};
 use events::stream::ClockShift;
 use events::{Entry, Record};
-use events::recording::{Progress, Replay};
+use proptest::prelude::*;
 
 use crate::build::*;
 use crate::seeded;

@@ -4,10 +4,10 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use events::{Answer, Entry, Event, Fact, NodeId, Query, Record};
 use events::recording::{
     Keep, Membership, Progress, Recorder, RecorderOptions, Replay, SMALLEST_CAP, older_part,
 };
+use events::{Answer, Entry, Event, Fact, NodeId, Query, Record};
 use tempfile::TempDir;
 
 use crate::build::*;

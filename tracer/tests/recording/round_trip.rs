@@ -4,19 +4,19 @@ use std::io::Cursor;
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
+use events::observation::ChecksumState::*;
+use events::observation::ConntrackState::*;
+use events::observation::{Conntrack, Delivery, Drop, Ethernet, Mac, Tracking};
+use events::recording::{Writer, create_private};
+use events::stream::Loss;
+use events::{
+    Answer, Device, Entry, Event, Fact, NodeId, Observation, Query, Record, Timestamp, Tuple,
+};
 use pcap_file::pcapng::{Block, PcapNgReader};
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
 use proptest::sample::select;
-use events::observation::ChecksumState::*;
-use events::observation::ConntrackState::*;
-use events::observation::{Conntrack, Delivery, Drop, Ethernet, Mac, Tracking};
-use events::stream::Loss;
-use events::{
-    Answer, Device, Entry, Event, Fact, NodeId, Observation, Query, Record, Timestamp, Tuple,
-};
-use events::recording::{Writer, create_private};
 
 use crate::build::*;
 use crate::seeded;

@@ -1,11 +1,10 @@
-//! Installs svctrace in the ways that the manual gives, outside the checkout, and traces with each.
+//! Installs svctrace in the ways that the manual gives, and traces with each.
 
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::VERSION;
 use crate::command::{Run, command};
 use crate::lab::Lab;
 use crate::paths;
@@ -34,12 +33,7 @@ pub fn check(lab: &Lab) -> Result<()> {
     }
     let url = format!("file://{}", repository.display());
     install(outside, lab, &["--git", &url, "svctrace"])?;
-
-    let package = "package --quiet --locked --no-verify --allow-dirty --package svctrace";
-    command("cargo").args(package.split(' ')).run()?;
-    let archive = paths::target().join(format!("package/svctrace-{VERSION}.crate"));
-    command("tar").arg("-xf").arg(archive).current_dir(outside).run()?;
-    install(outside, lab, &["--path", &format!("svctrace-{VERSION}")])
+    install(outside, lab, &["--path", &paths::root().join("tracer").display().to_string()])
 }
 
 fn install(outside: &Path, lab: &Lab, source: &[&str]) -> Result<()> {

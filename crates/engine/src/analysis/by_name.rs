@@ -4,8 +4,8 @@
 use super::Analysis;
 use crate::explain::{Facts, Names, Wanted};
 use crate::locate::Outcome;
-use crate::track::flow::FlowId;
 use crate::report::Verdict;
+use crate::track::flow::FlowId;
 use crate::track::trip::Trip;
 
 impl Analysis {

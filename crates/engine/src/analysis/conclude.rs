@@ -8,10 +8,10 @@ use super::loss::EVENTS_LOST;
 use super::overload::{MOST_FLOWS, NO_ROOM};
 use super::{Analysis, Update};
 use crate::explain::{FlowSummary, Wanted, question_hash};
-use crate::track::Purpose;
 use crate::locate::{self, Clock, Outcome};
-use crate::track::flow::FlowId;
 use crate::report::{Report, Verdict};
+use crate::track::Purpose;
+use crate::track::flow::FlowId;
 use crate::track::trip::Trip;
 use events::{Protocol, Timestamp};
 
@@ -35,10 +35,11 @@ impl Analysis {
         if state.noted == Some(true) || state.linger.is_some() || !is_recorded {
             return;
         }
-        let summary = self.tracker.flow(id).and_then(FlowSummary::of);
+        let Some(flow) = self.tracker.flow(id) else { return };
+        let summary = FlowSummary::of(flow);
         if let Some(summary) = summary.filter(|summary| state.noted != Some(summary.was_answered)) {
             state.noted = Some(summary.was_answered);
-            self.history.note(summary);
+            self.history.note(summary, flow);
         }
     }
 
@@ -97,10 +98,8 @@ impl Analysis {
         if outcome.is_overdue && outcome.verdict == Verdict::Failed {
             self.bear_witness(id, Some(&report));
         }
-        let about = self
-            .troubled_trip(id, outcome)
-            .map(Trip::began)
-            .zip(outcome.trouble.map(|it| it.kind));
+        let about =
+            self.troubled_trip(id, outcome).map(Trip::began).zip(outcome.trouble.map(|it| it.kind));
         let Some(state) = self.states.get_mut(&id) else { return };
         if outcome.is_overdue || !outcome.is_evident {
             state.finding = about.zip(report.findings.first().cloned().map(Box::new));
@@ -239,6 +238,13 @@ impl Analysis {
             id,
             if let Update::Final(report) = &update { Some(report) } else { None },
         );
+        if let Some(flow) = self.tracker.flow(id)
+            && flow.protocol == Protocol::Tcp
+            && outcome.verdict != Verdict::Failed
+            && flow.closed_by_client().is_none()
+        {
+            self.history.note_quiet(flow);
+        }
         if self.states.get(&id).is_some_and(|state| self.may_report(state)) {
             self.tally.concluded += 1;
             self.tally.unjudged += u64::from(matches!(outcome.note, Some(EVENTS_LOST | NO_ROOM)));

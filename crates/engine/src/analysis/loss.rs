@@ -5,16 +5,18 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use crate::explain::Limit;
 use crate::locate::Outcome;
-use events::Timestamp;
+use crate::report::Verdict;
 use crate::track::flow::Flow;
-use crate::report::{Certainty, Finding, Verdict};
-use events::stream::Loss;
 use crate::track::trip::{Role, Sighting, Trip};
+use events::Timestamp;
+use events::stream::Loss;
 
 /// What was lost just before a flow's first sighting may have been its beginning.
 const MARGIN: Duration = Duration::from_secs(1);
 
+pub const NARROW: &str = "trace again with --host or --port, to have such a flow diagnosed in full";
 pub const EVENTS_LOST: &str = "some of its events were lost";
 const PERHAPS_RETRIED: &str =
     "some events were lost, so a retry or another copy may have got through unseen";
@@ -57,15 +59,11 @@ impl Losses {
         }
     }
 
-    /// The root cause, or a recovery, may lie in the gap.
-    pub fn qualify(&self, flow: &Flow, mut finding: Finding) -> Finding {
-        for (gaps, doubt) in [(&self.lost, PERHAPS_RETRIED), (&self.shed, PERHAPS_SHED)] {
-            if gaps.touch(flow) {
-                finding.certainty = Certainty::Likely;
-                finding.evidence.push(doubt.into());
-            }
-        }
-        finding
+    /// The root cause, or a recovery, may lie in a gap.
+    pub fn limits(&self, flow: &Flow) -> Vec<Limit> {
+        let kinds = [(&self.lost, PERHAPS_RETRIED), (&self.shed, PERHAPS_SHED)];
+        let touched = kinds.into_iter().filter(|(gaps, _)| gaps.touch(flow));
+        touched.map(|(_, words)| Limit { words: words.into(), check: Some(NARROW) }).collect()
     }
 
     /// Whether the answer to a flow that was recorded from its opening on may have been lost.

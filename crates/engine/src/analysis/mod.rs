@@ -20,30 +20,38 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use self::overload::{MOST_FLOWS, MOST_SIGHTINGS};
-use crate::explain::{FactStore, History, NodeRecord, Nodes};
+use crate::explain::{Cause, FactStore, History, NodeRecord, Nodes, causes};
+use crate::locate::BreakKind;
 use crate::locate::{Clock, SETTLE};
-use crate::track::{Selector, Tracker};
-use crate::track::flow::{Flow, FlowId, BreakKind};
 use crate::report::{Finding, Report};
-use events::select::Selection;
+use crate::track::flow::{Flow, FlowId};
 use crate::track::trip::{Role, Sighting};
+use crate::track::{Selector, Tracker};
+use events::select::Selection;
 use events::{Entry, NodeId, Observation, Packet, Query, Record, Timestamp};
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Beyond the timeout, a flow is diagnosed within this long of its trouble.
 const FACT_LIFETIME: Duration = Duration::from_secs(90);
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Options {
     pub selection: Selection,
     pub timeout: Duration,
     /// Give healthy flows a timeline too.
     pub timelines: bool,
+    /// The causes to try, in any order.
+    pub causes: Vec<&'static Cause>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { selection: Selection::default(), timeout: DEFAULT_TIMEOUT, timelines: true }
+        Self {
+            selection: Selection::default(),
+            timeout: DEFAULT_TIMEOUT,
+            timelines: true,
+            causes: causes(),
+        }
     }
 }
 
@@ -100,7 +108,7 @@ struct FlowState {
     was_shown_waiting: bool,
     /// The key of the shelved flows that will take this one's finding.
     witness_of: Option<u64>,
-    /// Nothing was proven against an unanswered datagram, so none before this time is tried.
+    /// No harm was seen to come to an unanswered datagram, so none before this time is tried.
     next_check_at: Timestamp,
     /// Whether the history knows the flow, and whether as an answered one.
     noted: Option<bool>,
@@ -173,7 +181,11 @@ impl Analysis {
     pub fn push(&mut self, entry: &Entry) -> Option<Placement> {
         let Entry { node, time, .. } = *entry;
         match &entry.record {
-            Record::Observation(seen) => return self.observe(node, time, seen.clone()),
+            Record::Observation(seen) => {
+                let packet = self.parse(seen)?;
+                return self.observe(Sighting { node, time, seen: seen.clone(), packet });
+            }
+            Record::Call(call) => return self.observe(Sighting::of_call(node, time, call)),
             Record::Start(start) => {
                 if let Some(wait) = start.api_wait {
                     self.api_ready_at = self.api_ready_at.max(time + wait);
@@ -182,7 +194,12 @@ impl Analysis {
                 let start = (**start).clone();
                 self.nodes.insert(
                     node,
-                    NodeRecord { start, began: time, latest: time, has_seen_answer: false },
+                    NodeRecord {
+                        start,
+                        began: time,
+                        latest: time,
+                        answered_ports: Default::default(),
+                    },
                 );
             }
             Record::Fact(fact) => {
@@ -259,14 +276,8 @@ impl Analysis {
         ids
     }
 
-    fn observe(
-        &mut self,
-        node: NodeId,
-        time: Timestamp,
-        seen: Arc<Observation>,
-    ) -> Option<Placement> {
-        let packet = self.parse(&seen)?;
-        let sighting = Sighting { node, time, seen, packet };
+    fn observe(&mut self, sighting: Sighting) -> Option<Placement> {
+        let (node, time, is_plain) = (sighting.node, sighting.time, sighting.is_plain());
         if let Some(placement) = self.backlog.take(&sighting) {
             return Some(placement);
         }
@@ -279,9 +290,12 @@ impl Analysis {
             is_troubled: state.is_troubled,
         };
         if placed.role == Role::Reply
-            && let Some(record) = self.nodes.get_mut(&node).filter(|it| !it.has_seen_answer)
+            && is_plain
+            && let Some(record) = self.nodes.get_mut(&node)
+            && let Some(flow) =
+                self.tracker.flow(placed.flow).filter(|it| it.first_request().is_some())
         {
-            record.has_seen_answer = self.tracker.flow(placed.flow)?.first_request().is_some();
+            record.answered_ports.insert((flow.protocol, flow.asked().dst.port()));
         }
         let state = self
             .states
@@ -358,9 +372,7 @@ impl Analysis {
         }
         if now - self.facts_pruned_at > FACT_LIFETIME / 4 {
             self.facts_pruned_at = now;
-            let oldest = Timestamp(
-                now.0.saturating_sub((self.options.timeout + FACT_LIFETIME).as_nanos() as u64),
-            );
+            let oldest = now.earlier_by(self.options.timeout + FACT_LIFETIME);
             self.facts.forget_before(oldest);
             self.given_up.retain(|_, (_, time)| *time >= oldest);
         }

@@ -6,13 +6,14 @@
 
 use std::time::Duration;
 
-use super::loss::EVENTS_LOST;
+use super::loss::{EVENTS_LOST, NARROW};
 use super::stub::{Conclusion, Fate, Stub};
 use super::{Analysis, FlowState, Update};
-use crate::explain::Cause;
+use crate::explain::{Cause, sentence};
+use crate::locate::BreakKind;
 use crate::locate::{Clock, ENDED_AFTER, SETTLE, STILL_WAITING};
-use crate::track::flow::{FlowId, BreakKind};
-use crate::report::{Certainty, Finding, Report, Verdict};
+use crate::report::{Certainty, Finding, Report, Rival, ShownBreak, Verdict};
+use crate::track::flow::FlowId;
 use events::{NodeId, Timestamp};
 
 pub const MOST_FLOWS: usize = 12_000;
@@ -170,14 +171,16 @@ impl Analysis {
         let conclusion = group.conclusion.get();
         let witness = conclusion.and_then(|it| it.report.as_ref());
         let was_seen_to_fail = group.kind.is_observed();
-        let alike = || Some(finding(stub, group.catch_all, witness));
+        let alike = || Some(finding(stub, group.kind, group.description, witness));
         let (verdict, note, finding) = match stub.fate {
             Fate::Answered(_) | Fate::Resumed if was_seen_to_fail => {
                 (Verdict::Degraded, None, alike())
             }
             Fate::Answered(_) => (Verdict::Ok, None, None),
             Fate::Resumed => return None,
-            Fate::Failed(cause) => (Verdict::Failed, None, Some(finding(stub, cause, None))),
+            Fate::Failed(kind, cause) => {
+                (Verdict::Failed, None, Some(finding(stub, kind, cause, None)))
+            }
             _ if was_seen_to_fail => (Verdict::Failed, None, alike()),
             Fate::Heard => (Verdict::Unknown, Some(NO_ROOM), None),
             Fate::StillWaiting => (Verdict::Unknown, Some(STILL_WAITING), None),
@@ -218,20 +221,28 @@ impl Analysis {
     }
 }
 
-/// The witness's cause if it has one, and else the catch-all. Never proven: its own packets are gone.
-fn finding(stub: &Stub, catch_all: &'static Cause, witness: Option<&Report>) -> Finding {
+/// The witness's cause if it has one, and else the description. Never proven: its packets are gone.
+fn finding(
+    stub: &Stub,
+    kind: BreakKind,
+    description: &'static Cause,
+    witness: Option<&Report>,
+) -> Finding {
     const SHELVED: &str = "Too many flows were open to keep this one's packets.";
     let group = &stub.group;
     let mut finding = Finding {
-        cause: catch_all.name,
+        cause: description.name,
         certainty: Certainty::Likely,
-        headline: catch_all.title.into(),
-        summary: format!("{SHELVED} Only its end is known: {}.", catch_all.title),
+        headline: description.title.into(),
+        summary: format!("{SHELVED} Only its end is known: {}.", description.title),
         evidence: vec![format!(
             "the flow is {} {} → {}",
             group.protocol, stub.client, group.target
         )],
-        fix: "Trace again with --host or --port, to have such a flow diagnosed in full.".into(),
+        r#break: ShownBreak { kind, last_good: None, first_bad: None },
+        rivals: vec![Rival::unnamed("its own packets were not kept", NARROW)],
+        ruled_out: Vec::new(),
+        fix: sentence(NARROW),
         commands: Vec::new(),
         rule: None,
     };

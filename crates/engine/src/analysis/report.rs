@@ -1,41 +1,49 @@
 //! Has a judged flow diagnosed, and puts its report together.
 
 use super::Analysis;
-use crate::explain::{self, Case, Facts, Names, Timeline, Wanted};
+use crate::explain::{Case, Facts, Names, Rulings, Timeline, Wanted, ask_for_bundles};
+use crate::locate::Break;
 use crate::locate::{self, Outcome};
-use crate::track::flow::{Flow, FlowId, Break};
-use events::packet::rcode_name;
-use crate::report::{Certainty, DnsExchange, Finding, Report, Verdict};
+use crate::report::{DnsExchange, Report, Verdict};
+use crate::track::flow::{Flow, FlowId};
 use crate::track::trip::{Role, Trip};
+use events::packet::rcode_name;
 use events::{Entry, Record};
 
 impl Analysis {
-    fn diagnose(
+    fn examine<T>(
         &self,
         flow: &Flow,
         trouble: Break,
         facts: &Facts,
-        is_last_chance: bool,
-    ) -> Option<Finding> {
-        let (trip, kind) = (flow.trips.get(trouble.trip)?, trouble.kind);
-        let (history, nodes, selector) = (&self.history, &self.nodes, &self.selector);
-        let timeout = self.options.timeout;
-        let case = Case { flow, trip, kind, facts, history, nodes, selector, timeout };
-        explain::diagnose(&case, is_last_chance).map(|it| self.losses.qualify(flow, it))
+        conclude: impl FnOnce(Rulings, &Case) -> Option<T>,
+    ) -> Option<T> {
+        let case = Case {
+            flow,
+            trip: flow.trips.get(trouble.trip)?,
+            kind: trouble.kind,
+            refused_by: trouble.refusal.and_then(|trip| flow.trips.get(trip)),
+            causes: &self.options.causes,
+            losses: &self.losses.limits(flow),
+            facts,
+            history: &self.history,
+            nodes: &self.nodes,
+            selector: &self.selector,
+            timeout: self.options.timeout,
+        };
+        conclude(Rulings::of(&case), &case)
     }
 
-    /// Fails the flow if its suspect packet has a proven cause. `None` if there is none to try.
+    /// Fails the flow if harm was seen to come to its suspect packet. `None` if it has none to try.
     pub(super) fn try_suspect(&self, id: FlowId, outcome: &mut Outcome) -> Option<Wanted> {
         let (trouble, state) = (outcome.suspect?, self.states.get(&id)?);
         let flow = self.tracker.flow(id)?;
         let began = flow.trips.get(trouble.trip)?.began();
-        if began < state.next_check_at || !(state.selected || self.options.selection.is_default())
-        {
+        if began < state.next_check_at || !(state.selected || self.options.selection.is_default()) {
             return None;
         }
         let facts = Facts::new(&self.facts, began);
-        let finding = self.diagnose(flow, trouble, &facts, true);
-        if finding.is_some_and(|finding| finding.certainty == Certainty::Proven) {
+        if self.examine(flow, trouble, &facts, |all, case| Some(all.shows_harm(case)))? {
             *outcome = Outcome::failed(trouble, None);
         }
         Some(facts.into_wanted())
@@ -59,7 +67,10 @@ impl Analysis {
             {
                 return Some((**finding).clone());
             }
-            self.diagnose(flow, trouble, &facts, is_last_chance)
+            self.examine(flow, trouble, &facts, |rulings, case| {
+                ask_for_bundles(case);
+                rulings.into_finding(case)
+            })
         });
         if facts.is_missing_some() && !is_last_chance {
             return (None, facts.into_wanted());
@@ -71,7 +82,8 @@ impl Analysis {
             store: &self.facts,
             nodes: &self.nodes,
         };
-        let was_delivered = outcome.note == Some(locate::ONE_WAY) && self.has_reached_its_host(flow);
+        let was_delivered =
+            outcome.note == Some(locate::ONE_WAY) && self.has_reached_its_host(flow);
         let asked = flow.asked();
         let report = Report {
             id,
@@ -94,7 +106,7 @@ impl Analysis {
                 Vec::new()
             },
             findings: finding.into_iter().collect(),
-            culprit: trip.map(Trip::last).map(|at| Entry {
+            culprit: trip.map(Trip::last).filter(|at| at.call().is_none()).map(|at| Entry {
                 node: at.node,
                 time: at.time,
                 record: Record::Observation(at.seen.clone()),
@@ -106,8 +118,10 @@ impl Analysis {
     /// Where no probe sees sockets, a datagram that came to its address and was not dropped.
     fn has_reached_its_host(&self, flow: &Flow) -> bool {
         flow.trips_of(Role::Request).map(Trip::last).all(|last| {
-            let sees_drops =
-                self.nodes.get(&last.node).is_some_and(|node| node.start.coverage.has("kfree_skb"));
+            let sees_drops = self
+                .nodes
+                .get(&last.node)
+                .is_some_and(|node| node.start.coverage.has(events::kernel::Probe::Drops));
             let owner = self
                 .facts
                 .namespace(last.place())

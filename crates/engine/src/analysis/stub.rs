@@ -6,12 +6,14 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
-use crate::explain::{Cause, catch_all};
+use crate::explain::{Cause, description};
 use crate::locate::{self, FELT, SETTLE};
-use crate::track::flow::{Flow, FlowId, BreakKind, Break};
-use events::packet::Tcp;
+use crate::locate::{Break, BreakKind};
 use crate::report::Report;
+use crate::track::flow::{Flow, FlowId};
 use crate::track::trip::{Place, Role, Sighting};
+use events::kernel::DropReason;
+use events::packet::Tcp;
 use events::{Protocol, Timestamp, Tuple};
 
 /// What the flows have in common that went from one device to one backend, and ended alike.
@@ -21,7 +23,7 @@ pub struct Group {
     pub target: SocketAddr,
     pub backend: Option<SocketAddr>,
     pub kind: BreakKind,
-    pub catch_all: &'static Cause,
+    pub description: &'static Cause,
     origin: Place,
     is_dns: bool,
     pub has_witness: Cell<bool>,
@@ -69,7 +71,7 @@ pub enum Fate {
     Answered(Duration),
     /// The connection goes on, as a flow of its own.
     Resumed,
-    Failed(&'static Cause),
+    Failed(BreakKind, &'static Cause),
 }
 
 fn hash(value: impl Hash) -> u64 {
@@ -98,12 +100,12 @@ impl Stub {
         let way = [origin, last].map(|at| (at.place(), at.seen.device.index, at.is_transmit()));
         let whom = (flow.protocol, by_client.then_some(asked.src.ip()), asked.dst, backend);
         let group = Group {
-            key: hash((whom, way, end, trip.role, std::mem::discriminant(&kind))),
+            key: hash((whom, way, end, trip.role, kind)),
             protocol: flow.protocol,
             target: asked.dst,
             backend,
             kind,
-            catch_all: catch_all(kind, last.drop()),
+            description: description(kind, last.drop()),
             origin: origin.place(),
             is_dns: flow.is_dns,
             has_witness: Cell::new(false),
@@ -143,7 +145,8 @@ impl Stub {
             (Some(tcp), Role::Reply) if tcp.ack != self.sequence.wrapping_add(1) => false,
             (Some(tcp), Role::Reply) if tcp.has(Tcp::RST) => {
                 if !self.group.kind.is_observed() {
-                    self.fate = Fate::Failed(catch_all(BreakKind::Refused(0), None));
+                    self.fate =
+                        Fate::Failed(BreakKind::Refused, description(BreakKind::Refused, None));
                 }
                 true
             }
@@ -178,9 +181,10 @@ impl Stub {
     fn hear(&mut self, at: &Sighting) {
         let after = at.time - self.began;
         let is_to_client = at.tuple() == Tuple { src: self.group.target, dst: self.client };
-        let is_spare = at.is_tidying() || at.is_icmp_arrival() || at.is_drop_for("OTHERHOST");
+        let is_spare =
+            at.is_tidying() || at.is_icmp_arrival() || at.is_drop_for(DropReason::OtherHost);
         let is_error = at.packet.dns().is_some_and(|dns| self.group.is_dns && dns.is_error());
-        let failed = |kind| Fate::Failed(catch_all(kind, at.drop()));
+        let failed = |kind| Fate::Failed(kind, description(kind, at.drop()));
         self.fate = match (self.fate, at.drop()) {
             (Fate::Answered(first), _) if after.saturating_sub(first) > SETTLE => return,
             _ if is_spare => return,

@@ -4,25 +4,30 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use super::facts::Facts;
-use super::history::History;
+use super::gap::Gap;
+use super::history::{FlowSummary, History};
+use super::{Cause, Limit};
+use crate::locate::BreakKind;
 use crate::track::Selector;
+use crate::track::flow::Flow;
+use crate::track::trip::{Place, Role, Sighting, Trip};
 use events::entrance::Entrance;
-use crate::track::flow::{Flow, BreakKind};
+use events::kernel::Probe;
 use events::link::{Link, Namespace, Route, RouteQuery};
 use events::observation::Drop;
 use events::rule::ServiceRules;
 use events::socket::Socket;
-use crate::track::trip::{Place, Role, Sighting, Trip};
-use events::{Answer, NodeId, Protocol, Query, Start, Timestamp};
 use events::text::shell_word;
+use events::{Answer, NodeId, Protocol, Query, Start, Timestamp};
+use std::time::Duration;
 
 /// A node of the stream, and how long it has been recording.
 pub struct NodeRecord {
     pub start: Start,
     pub began: Timestamp,
     pub latest: Timestamp,
-    /// Some flow has had packets in both directions here.
-    pub has_seen_answer: bool,
+    /// In a plain capture, the servers' ports at which some flow has had packets in both directions.
+    pub answered_ports: foldhash::HashSet<(Protocol, u16)>,
 }
 
 pub type Nodes = BTreeMap<NodeId, NodeRecord>;
@@ -33,11 +38,16 @@ pub struct Case<'a> {
     /// The packet that went wrong.
     pub trip: &'a Trip,
     pub kind: BreakKind,
+    /// The reset or the ICMP error that turned it away.
+    pub refused_by: Option<&'a Trip>,
+    pub causes: &'a [&'static Cause],
+    /// What lost events mean for this flow.
+    pub losses: &'a [Limit],
     pub facts: &'a Facts<'a>,
     pub history: &'a History,
     pub nodes: &'a Nodes,
     pub selector: &'a Selector,
-    pub timeout: std::time::Duration,
+    pub timeout: Duration,
 }
 
 /// Asks a question whose answer has the same variant's name.
@@ -54,13 +64,53 @@ pub(super) use ask;
 impl<'a> Case<'a> {
     pub fn ask(&self, place: Place, query: Query) -> Option<&'a Answer> {
         // A plain capture has no facts, and never will.
-        if place.netns == 0 {
+        if place.is_plain() {
             return None;
         }
         // A node that saw nothing wrong has read these only once, and they seldom change.
-        let lasting =
-            matches!(query, Query::Namespace { .. } | Query::Offload { .. }).then(|| query.clone());
-        self.facts.get(place.node, query).or_else(|| self.facts.store.peek(place.node, lasting?))
+        let is_lasting = matches!(query, Query::Namespace { .. } | Query::Offload { .. });
+        let earlier = || self.facts.store.peek(place.node, query.clone()).filter(|_| is_lasting);
+        let answer = self.facts.get(place.node, query.clone()).or_else(earlier);
+        if answer.is_none_or(|answer| matches!(answer, Answer::Unavailable(_))) {
+            self.facts.note_gap(Gap::Fact(place.node, query));
+        }
+        answer
+    }
+
+    /// For what only adds to a finding's words: nothing is in doubt if the trace lacks it.
+    pub fn aside<T>(&self, look_up: impl FnOnce() -> T) -> T {
+        self.facts.noting_gap(look_up).0
+    }
+
+    /// The other flows that began within this long of this one, and were slow or not properly answered.
+    pub fn notable_flows(
+        &self,
+        within: Duration,
+    ) -> impl Iterator<Item = &'a FlowSummary> + use<'a> {
+        let (from, to) = self.around(within);
+        self.others(self.history.notable(from, to))
+    }
+
+    /// The same, and then the healthy ones.
+    pub fn all_flows(&self, within: Duration) -> impl Iterator<Item = &'a FlowSummary> + use<'a> {
+        let (from, to) = self.around(within);
+        self.notable_flows(within).chain(self.others(self.history.ordinary(from, to)))
+    }
+
+    fn around(&self, within: Duration) -> (Timestamp, Timestamp) {
+        let began = self.flow.began();
+        (began.earlier_by(within), began + within)
+    }
+
+    fn others<I: Iterator<Item = &'a FlowSummary>>(
+        &self,
+        (flows, is_whole): (I, bool),
+    ) -> impl Iterator<Item = &'a FlowSummary> + use<'a, I> {
+        if !is_whole {
+            self.facts.note_gap(Gap::History);
+        }
+        let own = self.flow.id;
+        flows.filter(move |other| other.id != own)
     }
 
     pub fn namespace(&self, place: Place) -> Option<&'a Namespace> {
@@ -96,7 +146,7 @@ impl<'a> Case<'a> {
         ask!(self, place, Sockets { netns: place.netns, port }).map(Vec::as_slice)
     }
 
-    pub fn has_probe(&self, node: NodeId, probe: &str) -> bool {
+    pub fn has_probe(&self, node: NodeId, probe: Probe) -> bool {
         self.nodes.get(&node).is_some_and(|record| record.start.coverage.has(probe))
     }
 
@@ -164,7 +214,7 @@ impl<'a> Case<'a> {
     pub fn place(&self, place: Place) -> String {
         let node = self.node(place.node);
         match self.facts.store.namespace(place) {
-            _ if place.netns == 0 => format!("the capture {node}"),
+            _ if place.is_plain() => format!("the capture {node}"),
             Some(namespace) if namespace.is_host => format!("node {node}"),
             Some(namespace) if namespace.is_pod => format!("pod {} on {node}", namespace.name),
             Some(namespace) => format!("namespace {} on {node}", namespace.name),
@@ -186,7 +236,8 @@ impl<'a> Case<'a> {
     }
 
     pub fn entrance(&self, place: Place) -> &'a Entrance {
-        self.namespace(place).map_or(&Entrance::Unknown, |namespace| &namespace.entrance)
+        self.aside(|| self.namespace(place))
+            .map_or(&Entrance::Unknown, |namespace| &namespace.entrance)
     }
 
     pub fn set_sysctl(&self, place: Place, path: &str, value: impl std::fmt::Display) -> String {
@@ -254,10 +305,16 @@ pub fn sysctl_name(path: &str) -> String {
     path.chars().map(swap).collect()
 }
 
+/// An address or a name such as eth0 keeps its spelling at the start.
 pub fn sentence(text: impl AsRef<str>) -> String {
-    let mut letters = text.as_ref().chars();
-    let first = letters.next().map(|first| first.to_ascii_uppercase());
-    first.into_iter().chain(letters).chain(['.']).collect()
+    let mut text = format!("{}.", text.as_ref());
+    let first_word = text.split([' ', ',', '\'']).next().unwrap_or_default();
+    if first_word.starts_with(|it: char| it.is_ascii_lowercase())
+        && !first_word.contains(|it: char| it.is_ascii_digit() || "_:(".contains(it))
+    {
+        text[..1].make_ascii_uppercase();
+    }
+    text
 }
 
 /// "a, b and c", cut short if there are many.

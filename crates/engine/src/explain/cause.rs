@@ -1,21 +1,23 @@
-//! What a cause consists of, and how its function words a finding.
+//! What a cause consists of, and how it is related to the others.
 
-use super::case::{Case, sentence};
-use crate::report::{Certainty, Finding};
-use events::rule::Rule;
-use crate::track::trip::Sighting;
+use super::case::Case;
+use super::explanation::Explanation;
+use crate::locate::BreakKind;
 
 pub struct Cause {
     /// Scripts depend on it, so it never changes.
     pub name: &'static str,
     /// One line, for lists.
     pub title: &'static str,
+    pub family: Family,
     /// This and the next two are the page of `svctrace explain`.
     pub happens: &'static str,
     pub evidence: &'static str,
     pub remedy: &'static str,
-    /// Gives a finding only if the evidence shows this cause.
-    pub diagnose: fn(&Case) -> Option<Explanation>,
+    pub(super) acts: Acts,
+    /// `None` rules the cause out, unless the function asked for something that the trace lacks:
+    /// then it cannot tell. So it looks at the packets before it asks for a fact.
+    pub(super) explain: fn(&Case) -> Option<Explanation>,
 }
 
 impl Cause {
@@ -26,90 +28,95 @@ impl Cause {
             ("What to do", self.remedy),
         ]
     }
+
+    /// Whether this cause can bring about what the other one finds.
+    pub fn leads_to(&self, other: &Self) -> bool {
+        let (own, theirs) = (&self.acts, &other.acts);
+        own.part < theirs.part
+            || own.leads_to.iter().any(|it| *it == other || it.leads_to(other))
+            || theirs.effect_of.iter().any(|it| *it == self || self.leads_to(it))
+    }
+
+    /// It says where the flow broke, and does not know why.
+    pub fn only_describes(&self) -> bool {
+        self.acts.part == Part::Describes
+    }
+}
+
+impl PartialEq for Cause {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
 }
 
 /// Causes that are listed together.
-pub struct Family {
-    pub name: &'static str,
-    pub causes: &'static [&'static Cause],
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Family {
+    WrongSource,
+    Service,
+    Filter,
+    Conntrack,
+    Addresses,
+    Routing,
+    Tunnel,
+    Endpoint,
+    Dns,
+    Beyond,
+    Other,
 }
 
-/// A finding that does not know its cause's name yet.
-pub struct Explanation(Finding);
+impl Family {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::WrongSource => "The reply has the wrong source",
+            Self::Service => "Service",
+            Self::Filter => "Filter",
+            Self::Conntrack => "Conntrack",
+            Self::Addresses => "Addresses and links",
+            Self::Routing => "Routing",
+            Self::Tunnel => "Tunnel and MTU",
+            Self::Endpoint => "Endpoint",
+            Self::Dns => "DNS",
+            Self::Beyond => "Beyond this node",
+            Self::Other => "Anything else",
+        }
+    }
+}
 
-impl Explanation {
-    pub fn new(is_proven: bool, headline: impl Into<String>, summary: impl AsRef<str>) -> Self {
-        Self(Finding {
-            cause: "",
-            certainty: if is_proven { Certainty::Proven } else { Certainty::Likely },
-            headline: headline.into(),
-            summary: sentence(summary),
-            evidence: Vec::new(),
-            fix: String::new(),
-            commands: Vec::new(),
-            rule: None,
-        })
+/// The part that a cause plays in a failure. Each can lead to all the later ones.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    /// It says why the flow mattered, and takes in the finding of whatever broke it.
+    Frames,
+    /// It damages the packet or sends it astray, to die of something else.
+    Diverts,
+    /// It is the last thing that happens to the packet.
+    Stops,
+    /// It restates the break.
+    Describes,
+}
+
+/// Which breaks a cause can explain, and which others of its part it follows or leads to.
+#[derive(Clone, Copy)]
+pub struct Acts {
+    pub part: Part,
+    pub kinds: &'static [BreakKind],
+    effect_of: &'static [&'static Cause],
+    leads_to: &'static [&'static Cause],
+}
+
+impl Part {
+    pub const fn on(self, kinds: &'static [BreakKind]) -> Acts {
+        Acts { part: self, kinds, effect_of: &[], leads_to: &[] }
+    }
+}
+
+impl Acts {
+    pub const fn effect_of(self, effect_of: &'static [&'static Cause]) -> Self {
+        Self { effect_of, ..self }
     }
 
-    pub fn proven(headline: impl Into<String>, summary: impl AsRef<str>) -> Self {
-        Self::new(true, headline, summary)
-    }
-
-    pub fn likely(headline: impl Into<String>, summary: impl AsRef<str>) -> Self {
-        Self::new(false, headline, summary)
-    }
-
-    pub fn unproven(mut self) -> Self {
-        self.0.certainty = Certainty::Likely;
-        self
-    }
-
-    pub fn because(mut self, evidence: impl Into<String>) -> Self {
-        self.0.evidence.push(evidence.into());
-        self
-    }
-
-    /// Takes an `Option` as well as a list.
-    pub fn and(mut self, evidence: impl IntoIterator<Item = String>) -> Self {
-        self.0.evidence.extend(evidence);
-        self
-    }
-
-    pub fn fix(mut self, advice: impl AsRef<str>) -> Self {
-        self.0.fix = sentence(advice);
-        self
-    }
-
-    /// Commands that apply the fix.
-    pub fn run(mut self, commands: impl IntoIterator<Item = String>) -> Self {
-        self.0.commands.extend(commands);
-        self
-    }
-
-    /// Adds all that is known of the rule to the evidence.
-    pub fn blaming(mut self, case: &Case, at: &Sighting, rule: &Rule) -> Self {
-        let shown = super::shown(rule, case.entrance(at.place()));
-        let evidence = super::rules::evidence(&shown);
-        self.0.rule = Some(shown);
-        self.and(evidence)
-    }
-
-    /// Adds a sentence to the summary.
-    pub fn adding(mut self, more: impl AsRef<str>) -> Self {
-        self.0.summary = format!("{} {}", self.0.summary, sentence(more));
-        self
-    }
-
-    /// Makes this finding the second half of a wider one.
-    pub fn within(mut self, headline: &str, summary: impl AsRef<str>, advice: &str) -> Self {
-        self.0.headline = headline.into();
-        self.0.summary = format!("{} {}", sentence(summary), self.0.summary);
-        self.0.fix = format!("{} {}", sentence(advice), self.0.fix);
-        self
-    }
-
-    pub(super) fn into_finding(mut self, cause: &Cause, flow: String) -> Finding {
-        self.0.evidence.insert(0, flow);
-        Finding { cause: cause.name, ..self.0 }
+    pub const fn leads_to(self, leads_to: &'static [&'static Cause]) -> Self {
+        Self { leads_to, ..self }
     }
 }

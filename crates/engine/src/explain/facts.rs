@@ -8,12 +8,15 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use events::link::Namespace;
+use super::gap::Gap;
 use crate::track::trip::Place;
+use events::link::Namespace;
 use events::{Answer, Fact, NodeId, Query, Timestamp};
 
 /// How long an answer that only gives a name is used before it is read again.
 const NAME_LIFETIME: Duration = Duration::from_secs(30);
+/// However many flows fail, a bundle is read no more often than this.
+const BUNDLE_LIFETIME: Duration = Duration::from_secs(10);
 /// No pod gives up an address and another starts to use it within this long.
 const HOLDER_LIFETIME: Duration = Duration::from_secs(2);
 /// The API's answers are kept under this, since they hold for every node.
@@ -108,19 +111,40 @@ pub struct Facts<'a> {
     /// An answer counts only if it was read at this time or later.
     since: Timestamp,
     wanted: RefCell<Wanted>,
+    /// The first thing that the cause now at work has asked for in vain.
+    gap: RefCell<Option<Gap>>,
 }
 
 #[derive(Default)]
 pub struct Wanted {
     /// The flow should wait for these.
     pub needed: Vec<(NodeId, Query)>,
-    /// These have an answer that will do, but is getting old.
+    /// These are to be read, and the flow does not wait for them.
     pub aging: Vec<(NodeId, Query)>,
 }
 
 impl<'a> Facts<'a> {
     pub fn new(store: &'a FactStore, since: Timestamp) -> Self {
-        Self { store, since, wanted: RefCell::default() }
+        Self { store, since, wanted: RefCell::default(), gap: RefCell::default() }
+    }
+
+    /// Also gives the first gap that `work` came upon.
+    pub(super) fn noting_gap<T>(&self, work: impl FnOnce() -> T) -> (T, Option<Gap>) {
+        let outer = self.gap.take();
+        let result = work();
+        (result, self.gap.replace(outer))
+    }
+
+    pub(super) fn note_gap(&self, gap: Gap) {
+        self.gap.borrow_mut().get_or_insert(gap);
+    }
+
+    pub(super) fn keep_fresh(&self, node: NodeId, query: Query) {
+        let key = (node, query);
+        let latest = self.store.answers.get(&key).and_then(|versions| versions.last());
+        if latest.is_none_or(|latest| self.since - latest.read_at > BUNDLE_LIFETIME) {
+            self.wanted.borrow_mut().aging.push(key);
+        }
     }
 
     /// The first answer that was read after the flow's trouble began.
@@ -163,6 +187,9 @@ impl<'a> Facts<'a> {
         let versions = self.store.answers.get(&key).map_or(&[][..], Vec::as_slice);
         let found = versions.iter().find(|version| version.read_at >= self.since);
         let found = found.or(versions.last().filter(|latest| latest.read_at + slack >= self.since));
+        if found.is_none_or(|version| matches!(version.answer, Answer::Unavailable(_))) {
+            self.note_gap(Gap::Fact(key.0, key.1.clone()));
+        }
         if found.is_none() {
             self.wanted.borrow_mut().needed.push(key);
         }

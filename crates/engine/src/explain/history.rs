@@ -2,15 +2,22 @@
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+
+use foldhash::HashMap;
 
 use crate::locate;
 use crate::track::flow::{Flow, FlowId};
+use crate::track::trip::{Place, Sighting, Trip};
 use events::packet::{Dns, Question};
-use crate::track::trip::Sighting;
 use events::{NodeId, Protocol, Timestamp, Tuple};
 
-const MOST_FLOWS: usize = 4096;
+const MOST_NOTABLE: usize = 4096;
+const MOST_ORDINARY: usize = 1024;
+const MOST_PATHS: usize = 2048;
+const MOST_QUIET: usize = 16_384;
+/// A busy path is noted afresh no more often than this.
+const PATH_LIFETIME: std::time::Duration = std::time::Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct FlowSummary {
@@ -32,6 +39,40 @@ pub struct FlowSummary {
     pub answered_at: Option<Timestamp>,
     /// The question, if its answer was truncated.
     pub truncated: Option<Box<Question>>,
+    /// Kept only for the flow that stands for its path.
+    pub way: Vec<Passage>,
+}
+
+/// What one namespace did with a request.
+#[derive(Clone, Debug)]
+pub struct Passage {
+    pub place: Place,
+    pub came: Option<u32>,
+    pub out: Option<u32>,
+    pub mark: u32,
+    pub translated_to: Option<SocketAddr>,
+    pub masqueraded_as: Option<IpAddr>,
+}
+
+impl Passage {
+    pub fn all_of(request: &Trip) -> Vec<Self> {
+        let inner: Vec<_> = request.path().filter(|at| at.tunnel().is_none()).collect();
+        let passage = |there: &[&Sighting]| {
+            let (first, last) = (there[0], there[there.len() - 1]);
+            let (before, after) =
+                (first.conntrack().map_or(first.tuple(), |it| it.original), last.tuple());
+            let out = there.iter().rfind(|at| at.is_transmit() || at.is_held());
+            Self {
+                place: first.place(),
+                came: first.is_receive().then_some(first.seen.device.index),
+                out: out.map(|at| at.seen.device.index),
+                mark: last.seen.mark,
+                translated_to: Some(after.dst).filter(|&dst| dst != before.dst),
+                masqueraded_as: Some(after.src.ip()).filter(|&src| src != before.src.ip()),
+            }
+        };
+        inner.chunk_by(|a, b| a.place() == b.place()).map(passage).collect()
+    }
 }
 
 impl FlowSummary {
@@ -63,8 +104,13 @@ impl FlowSummary {
                 .answer
                 .filter(|(header, _)| header.truncated)
                 .and_then(|_| flow.question.clone().map(Box::new)),
+            way: Vec::new(),
         })
     }
+}
+
+fn ends_hash(flow: &Flow) -> u64 {
+    foldhash::quality::FixedState::default().hash_one(flow.asked())
 }
 
 pub fn question_hash(flow: &Flow) -> Option<u64> {
@@ -73,23 +119,112 @@ pub fn question_hash(flow: &Flow) -> Option<u64> {
         .map(|question| foldhash::quality::FixedState::default().hash_one(question))
 }
 
+/// Healthy flows are kept apart, so that a flood of them cannot push the others out.
 #[derive(Default)]
 pub struct History {
-    summaries: VecDeque<FlowSummary>,
+    /// Those that were slow or got no proper answer.
+    notable: Shelf,
+    ordinary: Shelf,
+    /// The latest flow that was answered, for each client and target, and the backend between.
+    paths: HashMap<(Protocol, IpAddr, SocketAddr, IpAddr), FlowSummary>,
+    /// When each connection that was reported while still open was last seen, by a hash of its ends.
+    quiet: HashMap<u64, Timestamp>,
+}
+
+/// In the order in which they began.
+#[derive(Default)]
+struct Shelf {
+    flows: VecDeque<FlowSummary>,
+    /// Flows that began by then may be missing.
+    forgotten_until: Option<Timestamp>,
+}
+
+impl Shelf {
+    fn add(&mut self, summary: FlowSummary, most: usize) {
+        if self.flows.len() == most {
+            self.forgotten_until =
+                self.forgotten_until.max(self.flows.pop_front().map(|it| it.began));
+        }
+        let position = match self.flows.back() {
+            Some(last) if last.began > summary.began => self.position_after(summary.began),
+            _ => self.flows.len(),
+        };
+        self.flows.insert(position, summary);
+    }
+
+    fn position_after(&self, time: Timestamp) -> usize {
+        self.flows.partition_point(|it| it.began <= time)
+    }
+
+    fn between(
+        &self,
+        from: Timestamp,
+        to: Timestamp,
+    ) -> impl Iterator<Item = &FlowSummary> + Clone {
+        self.flows.range(..self.position_after(to)).rev().take_while(move |it| it.began >= from)
+    }
 }
 
 impl History {
     /// A flow may be noted twice: when it is new, and when it has been answered.
-    pub fn note(&mut self, summary: FlowSummary) {
-        if self.summaries.len() == MOST_FLOWS {
-            self.summaries.pop_front();
+    pub fn note(&mut self, summary: FlowSummary, flow: &Flow) {
+        if !summary.was_answered || summary.answer.is_some_and(|it| it.is_error() || it.truncated) {
+            return self.notable.add(summary, MOST_NOTABLE);
         }
-        self.summaries.push_back(summary);
+        if self.paths.len() >= MOST_PATHS {
+            let mut ids: Vec<_> = self.paths.values().map(|it| it.id).collect();
+            let middle = *ids.select_nth_unstable(MOST_PATHS / 2).1;
+            self.paths.retain(|_, it| it.id > middle);
+        }
+        let FlowSummary { protocol, asked, sent, .. } = summary;
+        let path = (protocol, asked.src.ip(), asked.dst, sent.dst.ip());
+        if self.paths.get(&path).is_none_or(|known| summary.began - known.began >= PATH_LIFETIME) {
+            let way = flow.first_request().map(Passage::all_of).unwrap_or_default();
+            self.paths.insert(path, FlowSummary { way, ..summary.clone() });
+        }
+        self.ordinary.add(summary, MOST_ORDINARY);
     }
 
-    /// The other flows, the latest first.
-    pub fn beside(&self, flow: &Flow) -> impl Iterator<Item = &FlowSummary> + Clone {
-        let own = flow.id;
-        self.summaries.iter().rev().filter(move |summary| summary.id != own)
+    pub fn note_quiet(&mut self, flow: &Flow) {
+        if self.quiet.len() >= MOST_QUIET {
+            let mut times: Vec<_> = self.quiet.values().copied().collect();
+            let middle = *times.select_nth_unstable(MOST_QUIET / 2).1;
+            self.quiet.retain(|_, time| *time > middle);
+        }
+        self.quiet.insert(ends_hash(flow), flow.last_active());
+    }
+
+    /// When the connection was last seen before this packet, in its flow or in an earlier one.
+    pub fn last_use(&self, flow: &Flow, trip: &Trip) -> Option<Timestamp> {
+        let earlier = flow.trips.iter().map(Trip::began).filter(|&time| time < trip.began()).max();
+        earlier.or_else(|| {
+            self.quiet.get(&ends_hash(flow)).copied().filter(|&time| time < trip.began())
+        })
+    }
+
+    /// The flows that began in that time and were slow or not properly answered, the latest first.
+    /// The second part tells whether none of them is forgotten.
+    pub fn notable(
+        &self,
+        from: Timestamp,
+        to: Timestamp,
+    ) -> (impl Iterator<Item = &FlowSummary> + Clone, bool) {
+        (self.notable.between(from, to), self.notable.forgotten_until < Some(from))
+    }
+
+    /// The same for all the other flows.
+    pub fn ordinary(
+        &self,
+        from: Timestamp,
+        to: Timestamp,
+    ) -> (impl Iterator<Item = &FlowSummary> + Clone, bool) {
+        (self.ordinary.between(from, to), self.ordinary.forgotten_until < Some(from))
+    }
+
+    /// For each path that has worked, its latest flow if that fits. The latest come first.
+    pub fn working(&self, fits: impl Fn(&FlowSummary) -> bool) -> Vec<&FlowSummary> {
+        let mut found: Vec<_> = self.paths.values().filter(|it| fits(it)).collect();
+        found.sort_by_key(|it| std::cmp::Reverse((it.began, it.asked)));
+        found
     }
 }

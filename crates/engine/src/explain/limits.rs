@@ -1,52 +1,105 @@
-//! Adds to a finding what the trace could not see, where that bears on it.
+//! What the trace could not see, where that bears on a finding.
 
-use super::case::Case;
-use super::cause::Explanation;
 use events::NodeId;
 use events::blind_spot::{BlindSpot, Hidden};
-use crate::track::flow::BreakKind;
+use events::kernel::Probe;
+
+use super::Cause;
+use super::case::Case;
+use crate::locate::BreakKind;
 use crate::track::trip::Place;
 
 const PLAIN_CAPTURE: &str = "a plain capture lacks drops, conntrack state, rules and settings; \
                              `svctrace trace` on the node records them";
-const ONE_DIRECTION: &str = "no flow of this capture has both directions, so its filter or a one-way \
-                             mirror may have left the answers out";
+const ONE_DIRECTION: &str = "no flow of this capture to that port has both directions, so its filter or a \
+                             one-way mirror may have left the answers out";
 const MOST_NAMED: usize = 3;
 
-pub fn admit(case: &Case, found: Explanation) -> Explanation {
+#[derive(Clone)]
+pub struct Limit {
+    pub words: String,
+    /// How to look past it, if the cause could be hiding there.
+    pub check: Option<&'static str>,
+}
+
+pub fn of(case: &Case, root: &Cause) -> Vec<Limit> {
+    let mut limits = Vec::from_iter(fallback(case));
     let last = case.last();
     if last.is_plain() {
-        let is_one_way = case.nodes.get(&last.node).is_some_and(|node| !node.has_seen_answer);
-        let filtered = (is_one_way && !case.kind.is_observed()).then(|| ONE_DIRECTION.into());
-        return found.and(filtered).because(PLAIN_CAPTURE);
+        let port = (case.flow.protocol, case.flow.asked().dst.port());
+        let is_one_way =
+            case.nodes.get(&last.node).is_some_and(|it| !it.answered_ports.contains(&port));
+        if is_one_way && !case.kind.is_observed() {
+            limits.push(Limit {
+                words: ONE_DIRECTION.into(),
+                check: Some("capture both directions"),
+            });
+        }
+        // What DNS says, and when, shows as well in any capture.
+        let is_about_content =
+            matches!(case.kind, BreakKind::NoAnswer | BreakKind::ErrorAnswer | BreakKind::Late);
+        let check = (root.only_describes() || !is_about_content).then_some("trace on the node");
+        limits.push(Limit { words: PLAIN_CAPTURE.into(), check });
+    } else {
+        limits.extend(unseen_drops(case));
+        limits.extend(bearing_blind_spots(case).into_iter().take(MOST_NAMED));
     }
-    let has_vanished =
-        matches!(case.kind, BreakKind::Unanswered | BreakKind::Incomplete) && !last.is_delivery();
-    let relevant = blind_spots(case).into_iter().filter_map(|(node, spot)| {
+    limits.extend(case.losses.iter().cloned());
+    limits
+}
+
+/// The packet may have gone on, or died, where no probe looks.
+pub fn may_hide_end(case: &Case) -> bool {
+    bearing_blind_spots(case).iter().any(|limit| limit.check.is_some())
+}
+
+fn fallback(case: &Case) -> Option<Limit> {
+    let fallback = case.flow.fallback.filter(|it| it.connected_at.is_some())?;
+    let (target, delay) = (fallback.target, (fallback.began - case.flow.began()).as_millis());
+    let words =
+        format!("the same host turned to {target} over IPv4 {delay} ms later, and connected");
+    Some(Limit { words, check: None })
+}
+
+fn unseen_drops(case: &Case) -> Option<Limit> {
+    let is_blind = case.drop().is_none() && !case.has_probe(case.last().node, Probe::Drops);
+    is_blind.then(|| Limit {
+        words: "drops could not be traced on this node".into(),
+        check: Some("see why with `svctrace doctor`"),
+    })
+}
+
+/// Those that could explain the break come first.
+fn bearing_blind_spots(case: &Case) -> Vec<Limit> {
+    let has_vanished = matches!(case.kind, BreakKind::Unanswered | BreakKind::Incomplete)
+        && !case.last().is_delivery();
+    let bearing = blind_spots(case).into_iter().filter_map(|(node, spot)| {
         let place = Place { node, netns: spot.netns };
         let mut there = case.flow.sightings().filter(|at| at.place() == place);
-        let effect = match spot.kind {
+        let (effect, check) = match spot.kind {
             Hidden::SocketLoadBalancing => {
                 let is_affected = case.flow.origin().node == node && case.flow.backend().is_none();
-                let line = format!(
+                let words = format!(
                     "the trace cannot see {spot}, so the client may have asked for a Service's address"
                 );
-                return is_affected.then_some((line, false));
+                return is_affected.then_some(Limit { words, check: None });
             }
             _ if !has_vanished => return None,
             // It acts before the packet is seen on its device, or even in its namespace.
-            Hidden::Xdp => "drop or divert packets unseen",
-            Hidden::Ipsec => there.next().map(|_| "encrypt a packet, which the trace then loses")?,
-            _ => there
-                .find(|at| spot.names.iter().any(|name| *name == at.seen.device.name))
-                .map(|_| "hide the rest of a packet's way")?,
+            Hidden::Xdp => ("drop or divert packets unseen", "ask whatever loaded it, which `bpftool net` names"),
+            Hidden::Ipsec => there.next().map(|_| {
+                ("encrypt a packet, which the trace then loses", "watch /proc/net/xfrm_stat")
+            })?,
+            _ => there.find(|at| spot.names.iter().any(|name| *name == at.seen.device.name)).map(
+                |_| ("hide the rest of a packet's way", "capture on that device's other end"),
+            )?,
         };
-        Some((format!("{spot} in {} can {effect}", case.place(place)), true))
+        let words = format!("{spot} in {} can {effect}", case.place(place));
+        Some(Limit { words, check: Some(check) })
     });
-    let relevant: Vec<_> = relevant.collect();
-    let is_in_doubt = relevant.iter().any(|&(_, could_explain_it)| could_explain_it);
-    let found = found.and(relevant.into_iter().map(|(line, _)| line).take(MOST_NAMED));
-    if is_in_doubt { found.unproven() } else { found }
+    let mut limits: Vec<_> = bearing.collect();
+    limits.sort_by_key(|limit| limit.check.is_none());
+    limits
 }
 
 /// As they were when each node started, unless its devices have been read since.

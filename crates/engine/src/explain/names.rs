@@ -2,12 +2,12 @@
 
 use super::facts::Facts;
 use super::rules;
+use crate::track::flow::Flow;
+use crate::track::trip::{Place, Sighting};
 use events::cluster::Holder;
 use events::entrance::Entrance;
-use crate::track::flow::Flow;
 use events::link::Namespace;
 use events::rule::{Rule, ServicePort};
-use crate::track::trip::{Place, Sighting};
 use events::{Answer, Protocol, Query, Tuple};
 
 #[derive(Default)]
@@ -67,7 +67,7 @@ impl<'a> Names<'a> {
             names.client = names.client.or_else(|| name(asked.src.ip()));
             names.backend = names.backend.or_else(|| name(server.ip()));
         }
-        let translation = flow.translation().filter(|at| !at.is_plain());
+        let translation = flow.translated_at().filter(|at| !at.is_plain());
         let on_node =
             || flow.first_request()?.path().find(|at| at.is_receive()).or(Some(flow.origin()));
         let Some(at) = translation.or_else(|| on_node().filter(|at| is_troubled && !at.is_plain()))

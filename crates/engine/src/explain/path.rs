@@ -3,14 +3,21 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::case::Case;
-use crate::track::flow::BreakKind;
+use crate::locate::BreakKind;
+use crate::track::trip::{Place, Sighting};
+use events::kernel::DropReason;
+use events::kernel::LinkKind;
+use events::kernel::Subsystem;
 use events::link::{Link, Namespace, Route};
 use events::observation::Drop;
-use crate::track::trip::{Place, Sighting};
 
-/// Addresses that are reserved for nothing, so that only a default route covers them.
-const NOWHERE: (Ipv4Addr, Ipv6Addr) =
-    (Ipv4Addr::new(192, 0, 0, 8), Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 1));
+/// An address that is reserved for nothing, so that only a default route covers it.
+pub fn nowhere(family_of: IpAddr) -> IpAddr {
+    match family_of {
+        IpAddr::V4(_) => Ipv4Addr::new(192, 0, 0, 8).into(),
+        IpAddr::V6(_) => Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 1).into(),
+    }
+}
 
 impl<'a> Case<'a> {
     /// The namespace, if it is a node's rather than a pod's.
@@ -38,7 +45,7 @@ impl<'a> Case<'a> {
     }
 
     pub fn default_route(&self, place: Place, family_of: IpAddr) -> Option<&'a Route> {
-        self.route(place, if family_of.is_ipv4() { NOWHERE.0.into() } else { NOWHERE.1.into() }, 0)
+        self.route(place, nowhere(family_of), 0)
     }
 
     /// The other end of the hop's device is a pod of this node. A node that is itself a container
@@ -67,7 +74,8 @@ impl<'a> Case<'a> {
         self.node_namespace(place)?;
         let hop = self.trip.within(place).rfind(|at| at.is_hop()).filter(|at| at.is_transmit())?;
         let link = self.link(hop)?;
-        let is_inward = matches!(&*link.kind, "bridge" | "loopback") || self.is_toward_pod(hop);
+        let is_inward =
+            matches!(link.kind, LinkKind::Bridge | LinkKind::Loopback) || self.is_toward_pod(hop);
         // A tunnel whose outer packets are seen has not sent it anywhere yet.
         (!is_inward && link.tunnel.is_none()).then_some(hop)
     }
@@ -82,7 +90,7 @@ impl<'a> Case<'a> {
     /// The tunnel device that wrapped the packet, and the hop by which the outer packet left.
     pub fn tunnel_entrance(&self) -> Option<(&'a Link, &'a Sighting)> {
         let place = self.trip.path().find(|at| at.tunnel().is_some())?.place();
-        let mut sent = self.trip.within(place).filter(|at| at.is_transmit());
+        let mut sent = self.trip.within(place).filter(|at| at.is_transmit() || at.is_held());
         let device = sent.find_map(|at| self.link(at).filter(|link| link.tunnel.is_some()))?;
         Some((device, sent.rfind(|at| at.tunnel().is_some())?))
     }
@@ -119,27 +127,16 @@ impl<'a> Case<'a> {
     }
 
     pub fn device_name(&self, place: Place, index: Option<u32>) -> &'a str {
-        let link = index.and_then(|index| self.namespace(place)?.link(index));
+        let link = self.aside(|| self.namespace(place)?.link(index?));
         link.map_or("an unknown device", |link| &link.name)
     }
 
     /// A drop by routing, which older kernels mostly give no reason for.
     pub fn routing_drop(&self) -> Option<(&'a Sighting, &'a Drop)> {
-        const REASONS: [&str; 4] =
-            ["IP_INADDRERRORS", "IP_INNOROUTES", "IP_OUTNOROUTES", "IP_RPFILTER"];
-        const FUNCTIONS: [&str; 7] = [
-            "ip_rcv_finish",
-            "ip6_rcv_finish",
-            "ip_error",
-            "ip6_pkt_drop",
-            "ip6_forward",
-            "dst_discard",
-            "br_nf_pre_routing_finish",
-        ];
+        use DropReason::{NoRouteIn, NoRouteOut, NotForThisHost, ReversePath};
         self.drop().filter(|(_, drop)| {
-            REASONS.iter().any(|reason| drop.is(reason))
-                || drop.is_unexplained()
-                    && FUNCTIONS.iter().any(|name| drop.function.starts_with(name))
+            matches!(drop.reason, Some(NotForThisHost | NoRouteIn | NoRouteOut | ReversePath))
+                || drop.is_unexplained_in(Subsystem::Routing)
         })
     }
 }

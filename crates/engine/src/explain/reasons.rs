@@ -1,5 +1,6 @@
 //! The kernel's drop reasons in plain words.
 
+use events::kernel::DropReason;
 use events::observation::Drop;
 
 /// The names that begin so, what they mean, and what to check. The first match counts.
@@ -65,51 +66,38 @@ const REASONS: &[(&[&str], &str, &str)] = &[
     (&["RECURSION_LIMIT"], "it looped between virtual devices", "check the tunnels' routes and the tc redirects"),
 ];
 
-/// For the drops that the kernel gives no reason for.
-#[rustfmt::skip]
-const FUNCTIONS: &[(&[&str], &str, &str)] = &[
-    (&["nf_hook_slow", "nft_do_chain"], "netfilter refused it", "look through `nft list ruleset` and `iptables-legacy-save`"),
-    (&["nf_queue"], "its NFQUEUE would not take it", "check /proc/net/netfilter/nfnetlink_queue"),
-    (&["nf_reinject", "nfqnl_"], "it was refused in or after an NFQUEUE", "check /proc/net/netfilter/nfnetlink_queue"),
-    (&["br_nf_pre_routing_finish"], "it could not be routed after DNAT on a bridge", "check `ip route get` and the forwarding settings"),
-    (&["br_", "__br_"], "the bridge would not pass it on", "check the ports' state, MTU, hairpin and isolation with `bridge -d link`"),
-    (&["veth_xmit", "__dev_forward_skb", "dev_forward_skb"], "the veth's other end is down, or its MTU is too small", "check `ip link` on both ends"),
-    (&["vxlan_rcv", "geneve_udp_encap_recv", "geneve_rx"], "the tunnel would not take it in", "compare `ip -d link` on both nodes"),
-    (&["vxlan_", "geneve_", "ip_tunnel_", "ipip_", "tunnel4_"], "the tunnel could not pass it on", "check `bridge fdb`, and the route to the peer"),
-    (&["ip_rcv_finish", "ip_error", "ip6_pkt_drop", "dst_discard"], "routing refused it", "check `ip route get`, `ip rule` and rp_filter"),
-    (&["ip_forward", "ip6_forward"], "it could not be forwarded", "check its time to live, its size and the forwarding settings"),
-    (&["arp_error_report", "ndisc_error_report", "neigh_", "__neigh_"], "its next hop did not answer ARP or neighbour discovery", "check that the next hop is up, with `ip neigh`"),
-    (&["skb_do_redirect", "__bpf_redirect", "__bpf_tx_skb"], "a BPF program redirected it to a device that cannot take it", "list the programs with `bpftool net`"),
-    (&["__udp4_lib_rcv", "__udp6_lib_rcv", "tcp_v4_rcv", "tcp_v6_rcv"], "no socket took it", "check what listens there with `ss -lntup`"),
-    (&["udp_queue_rcv", "udpv6_queue_rcv", "__udp_queue_rcv"], "its socket would not take it", "check the socket's drops with `ss -uanm`"),
-    (&["__dev_queue_xmit", "noop_enqueue"], "the device is down or its queue is full", "check `ip link` and `tc -s qdisc`"),
-    (&["ip_expire", "ip6frag_expire", "inet_frag_"], "its other fragments never came", "look for a filter that drops fragments"),
-];
+const NO_REASON: (&str, &str) = (
+    "the kernel does not say why",
+    "look at the device and its counters with `ip -s -d link`, and at that function in this kernel's source",
+);
+const UNKNOWN_REASON: (&str, &str) =
+    ("svctrace does not know this reason", "look it up in this kernel's dropreason-core.h");
 
-const UNKNOWN: (&str, &str) =
-    ("the kernel discarded it", "look up that function in this kernel's source");
-
-fn look_up(
-    table: &[(&[&str], &'static str, &'static str)],
-    name: &str,
-) -> Option<(&'static str, &'static str)> {
-    let matches = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
-    table
-        .iter()
-        .find(|(prefixes, ..)| matches(prefixes))
-        .map(|&(_, meaning, check)| (meaning, check))
+/// What the drop means, and what to check. A function has many ways out, so its name tells neither.
+pub fn explain(drop: &Drop) -> (&'static str, &'static str) {
+    let Some(reason) = drop.reason.as_ref().filter(|_| !drop.is_unexplained()) else {
+        return NO_REASON;
+    };
+    let fits = |prefixes: &[&str]| prefixes.iter().any(|prefix| reason.name().starts_with(prefix));
+    let found = REASONS.iter().find(|(prefixes, ..)| fits(prefixes));
+    found.map_or(UNKNOWN_REASON, |&(_, meaning, check)| (meaning, check))
 }
 
-/// What the drop means, and what to check.
-pub fn explain(drop: &Drop) -> (&'static str, &'static str) {
-    let by_reason = drop.reason.as_deref().and_then(|reason| look_up(REASONS, reason));
-    by_reason.or_else(|| look_up(FUNCTIONS, &drop.function)).unwrap_or(UNKNOWN)
+/// Whether there are words for the reason.
+pub fn knows_drop_reason(reason: DropReason) -> bool {
+    explain(&Drop { reason: Some(reason), ..Drop::default() }) != UNKNOWN_REASON
 }
 
 /// The kernel's own terms, such as "NO_SOCKET in __udp4_lib_rcv".
 pub fn source(drop: &Drop) -> String {
-    let function = if drop.function.is_empty() { "an unnamed function" } else { &drop.function };
-    format!("{} in {function}", drop.reason.as_deref().unwrap_or("no reason given"))
+    let function = Some(drop.function.name()).filter(|name| !name.is_empty());
+    let reason = drop.reason.as_ref().map_or("no reason given", DropReason::name);
+    format!("{reason} in {}", function.unwrap_or("an unnamed function"))
+}
+
+/// The same, as a line of evidence.
+pub fn account(drop: &Drop) -> String {
+    format!("the kernel's account is {}", source(drop))
 }
 
 pub fn describe(drop: &Drop) -> String {
@@ -125,27 +113,11 @@ mod tests {
     }
 
     #[test]
-    fn a_drop_without_a_reason_is_explained_by_its_function() {
+    fn nothing_is_guessed_from_a_functions_name() {
         assert_eq!(
-            describe(&drop("NOT_SPECIFIED", "br_forward")),
-            "the bridge would not pass it on (NOT_SPECIFIED in br_forward)"
+            describe(&drop("NOT_SPECIFIED", "udp_queue_rcv_skb")),
+            "the kernel does not say why (NOT_SPECIFIED in udp_queue_rcv_skb)"
         );
-        assert_eq!(explain(&drop("SOMETHING_NEW", "somewhere_new")), UNKNOWN);
-    }
-
-    #[test]
-    fn every_reason_of_this_kernel_that_can_befall_an_ip_packet_has_words() {
-        let is_foreign = |name: &str| {
-            ["SKB_NOT_", "SKB_CONSUMED", "NOT_SPECIFIED", "MAX", "SUBSYS_", "UNIX_", "CAN"]
-                .iter()
-                .any(|prefix| name.starts_with(prefix))
-        };
-        let reasons = crate::capture::drop_reasons().unwrap();
-        assert!(reasons.iter().any(|name| name == "NO_SOCKET"));
-        let unexplained: Vec<_> = reasons
-            .iter()
-            .filter(|name| !is_foreign(name) && look_up(REASONS, name).is_none())
-            .collect();
-        assert_eq!(unexplained, Vec::<&compact_str::CompactString>::new());
+        assert_eq!(explain(&drop("SOMETHING_NEW", "br_forward")), UNKNOWN_REASON);
     }
 }

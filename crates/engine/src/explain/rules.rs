@@ -6,12 +6,13 @@ use compact_str::CompactString;
 
 use super::case::{Case, ask};
 use super::facts::FactStore;
+use crate::report::ShownRule;
 use crate::track::flow::Flow;
+use crate::track::trip::{Sighting, Trip};
+use events::kernel::Probe;
 use events::observation::{ConntrackState, Drop, LOOPBACK, Tracking};
 use events::packet::{Body, Tcp, TunnelKind};
-use crate::report::ShownRule;
-use events::rule::{Action, Hook, PacketState, Rule, RuleQuery, RuleSearch, RuleSite};
-use crate::track::trip::{Sighting, Trip};
+use events::rule::{Action, Backend, Hook, PacketState, Rule, RuleQuery, RuleSearch, RuleSite};
 use events::{Event, Protocol, Tuple};
 
 /// The kernel's own account of a rule that did `action` to the packet in that namespace.
@@ -194,6 +195,28 @@ pub fn dnat_query(flow: &Flow, at: &Sighting, store: &FactStore) -> Option<Box<R
     }))
 }
 
+/// The rule that would act on the packet as it leaves, were it for an address that nothing exempts.
+pub fn for_traffic_to_nowhere<'a>(
+    case: &Case<'a>,
+    sent: &Sighting,
+    action: Action,
+) -> Option<&'a Rule> {
+    let namespace = case.namespace(sent.place())?;
+    let name =
+        |at: &Sighting| namespace.ip_link(at.seen.device.index).map(|it| it.name.as_str().into());
+    let Tuple { src, dst } = sent.tuple();
+    let tuple = Tuple { src, dst: SocketAddr::new(super::path::nowhere(dst.ip()), dst.port()) };
+    let asked = RuleQuery {
+        hooks: vec![Hook::Postrouting],
+        input: case.arrival(sent).and_then(name),
+        output: name(sent),
+        tuple,
+        original: Some(tuple),
+        ..query(sent, action, None)
+    };
+    ask!(case, sent.place(), Rule(Box::new(asked)))?.candidates.first()
+}
+
 /// Such as "rule 3 (handle 12) of chain FORWARD in table ip filter (iptables-nft)".
 pub fn name(rule: &Rule) -> String {
     let which = match (rule.position, rule.handle) {
@@ -238,19 +261,29 @@ pub fn sole(search: &RuleSearch) -> Option<&Rule> {
     }
 }
 
+/// The check that tells whether one of the rules that were found is at work.
+pub fn watch_counters(case: &Case, at: &Sighting, search: &RuleSearch) -> String {
+    let Some(rule) = search.candidates.first() else {
+        return "check `conntrack -S` for drop and insert_failed, then `nft list ruleset` and \
+                `iptables-legacy-save`"
+            .into();
+    };
+    let list = super::firewall::list_command(rule, case.entrance(at.place()));
+    format!("watch which counter moves while you repeat the failure, with `{list}`")
+}
+
 /// Why a rule is only likely, and what else the reader should know of the ruleset.
 pub fn caveats(case: &Case, at: &Sighting, search: &RuleSearch) -> Vec<String> {
     let mut lines = Vec::new();
     if search.rewritten {
         lines.push("the rule that acted has been replaced since; this is its successor".into());
-    } else if !search.confirmed && !case.has_probe(at.node, "__nf_conntrack_confirm") {
+    } else if !search.confirmed && !case.has_probe(at.node, Probe::Rules) {
         lines.push("without kprobes the kernel cannot name the rule; the ruleset was evaluated for this packet".into());
     }
     if !search.confirmed && case.drop().is_some_and(|(_, drop)| drop.is_after_queue()) {
         lines.push("it had been in an NFQUEUE, whose program may have dropped it instead".into());
     }
-    let has = |name| search.backends.iter().any(|backend| backend.name() == name);
-    if has("iptables-legacy") && search.backends.len() > 1 {
+    if search.backends.contains(&Backend::IptablesLegacy) && search.backends.len() > 1 {
         let backends = super::case::list(search.backends.iter().map(|backend| backend.name()));
         lines.push(format!("both {backends} hold rules here; each one's tool shows only its own"));
     }

@@ -2,17 +2,19 @@
 //! as the difference between one sighting and the next.
 
 use compact_str::CompactString;
+use events::kernel::LinkKind;
 
 use super::case::{Nodes, outer};
 use super::facts::FactStore;
 use super::names::Names;
 use super::reasons;
-use crate::track::flow::{Flow, BreakKind, Break};
+use crate::locate::{Break, BreakKind};
+use crate::report::{Step, StepKind};
+use crate::track::flow::Flow;
+use crate::track::trip::{Role, Sighting, Trip};
 use events::observation::{ChecksumState, ConntrackState, Tracking};
 use events::packet::{Body, Tcp, rcode_name};
-use crate::report::{Step, StepKind};
 use events::rule::Action;
-use crate::track::trip::{Role, Sighting, Trip};
 use events::{Event, Tuple};
 
 pub struct Timeline<'a> {
@@ -58,7 +60,11 @@ impl Timeline<'_> {
                 };
                 let bridged =
                     step(StepKind::Bridged, format!("to {}{untouched}", at.seen.device.name));
-                steps.push(Step { device: bridge.into(), device_kind: "bridge".into(), ..bridged });
+                steps.push(Step {
+                    device: bridge.into(),
+                    device_kind: LinkKind::Bridge,
+                    ..bridged
+                });
             }
             steps.extend(describe(at).map(|(event, detail)| step(event, detail)));
             previous = Some(at);
@@ -86,7 +92,7 @@ impl Timeline<'_> {
             let rule = self.names.dnat_rule.filter(|_| event == StepKind::Dnat && number == 0);
             Step {
                 device: CompactString::default(),
-                device_kind: CompactString::default(),
+                device_kind: LinkKind::default(),
                 src: now.src,
                 dst: now.dst,
                 rule: rule.map(|(rule, entrance)| Box::new(super::shown(rule, entrance))),
@@ -123,7 +129,7 @@ impl Timeline<'_> {
                 .map(|namespace| namespace.name.as_str().into())
                 .unwrap_or_default(),
             device: device.into(),
-            device_kind: link.map(|link| link.kind.as_str().into()).unwrap_or_default(),
+            device_kind: link.map(|link| link.kind.clone()).unwrap_or_default(),
             event,
             src: at.tuple().src,
             dst: at.tuple().dst,
@@ -189,14 +195,15 @@ impl Timeline<'_> {
         let namespace = self.store.namespace(at.place())?;
         let master = |hop: &Sighting| namespace.link(hop.seen.device.index)?.master;
         let bridge = namespace.link(master(at).filter(|&own| master(arrival) == Some(own))?)?;
-        (bridge.kind == "bridge").then_some(&bridge.name)
+        (bridge.kind == LinkKind::Bridge).then_some(&bridge.name)
     }
 
     fn mark_fault(&self, steps: &mut [Step], trip: &Trip, kind: BreakKind) {
         let target = self.flow.asked().dst;
         let at = match kind {
             BreakKind::WrongSource => {
-                let place = self.flow.translation().and_then(|at| self.store.namespace(at.place()));
+                let place =
+                    self.flow.translated_at().and_then(|at| self.store.namespace(at.place()));
                 let leaves_nat = |step: &Step| {
                     step.event == StepKind::Out && place.is_some_and(|it| it.name == step.namespace)
                 };
@@ -223,6 +230,7 @@ fn content(trip: &Trip) -> String {
     // A tracepoint cannot read a payload that lies in pages.
     let at = trip.sightings().iter().find(|at| at.packet.dns().is_some()).unwrap_or(trip.first());
     match &at.packet.body {
+        _ if at.call().is_some() => String::new(),
         Body::Tcp(tcp) => {
             let names =
                 [(Tcp::SYN, "SYN"), (Tcp::FIN, "FIN"), (Tcp::RST, "RST"), (Tcp::ACK, "ACK")];
@@ -244,6 +252,10 @@ fn content(trip: &Trip) -> String {
         }
         Body::Continuation => "a later fragment".into(),
     }
+}
+
+pub fn event_of(at: &Sighting) -> StepKind {
+    describe(at).map_or(StepKind::Seen, |(event, _)| event)
 }
 
 fn describe(at: &Sighting) -> Option<(StepKind, String)> {
@@ -273,6 +285,8 @@ fn describe(at: &Sighting) -> Option<(StepKind, String)> {
             Action::Notrack => (StepKind::Rule, "met a conntrack or NOTRACK rule"),
             _ => return None,
         },
+        Event::Held => (StepKind::Held, "until its next hop's MAC address is known"),
+        Event::Call(call) => return Some((StepKind::Call, super::causes::call_in_words(call))),
         Event::Flood => (StepKind::Flooded, "to every port of the bridge"),
         Event::Redirect(_) => (StepKind::Redirected, "by tc"),
         Event::IpvsSchedule => (StepKind::Ipvs, "schedules a new connection"),

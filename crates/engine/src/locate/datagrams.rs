@@ -5,12 +5,14 @@ use std::time::Duration;
 use super::{
     AMBIGUOUS, BEGAN_BEFORE, Clock, EARLY, FELT, ONE_WAY, Outcome, Wait, defect, trouble_of,
 };
-use crate::track::fragments::{self, Fragments};
+use super::{Break, BreakKind};
 use crate::locate::reply::{ClientSide, Source};
-use crate::track::flow::{Flow, BreakKind, Break};
-use events::packet::{Body, IcmpError, IcmpKind};
 use crate::report::Verdict;
+use crate::track::flow::Flow;
+use crate::track::fragments::{self, Fragments};
 use crate::track::trip::{Role, Trip};
+use events::kernel::DropReason;
+use events::packet::{Body, IcmpError, IcmpKind};
 use events::{Protocol, Timestamp};
 
 /// Longer than the gap between two pings, and than the kernel's sampling of a UDP stream.
@@ -109,7 +111,7 @@ fn trouble(flow: &Flow, side: &ClientSide, request: usize, clock: Clock) -> Brea
     let mut later = flow.trips.iter().enumerate().skip(request);
     let lead = |(trip, reply): (usize, &Trip)| match reply {
         _ if !reply.is(Role::Reply) => None,
-        _ if is_unwanted(flow, side, reply) => Some(Break { trip, kind: BreakKind::Late }),
+        _ if is_unwanted(flow, side, reply) => Some(Break::new(trip, BreakKind::Late)),
         _ => (!side.has_arrived(reply)).then_some(Break { trip, ..found }),
     };
     match found.kind {
@@ -165,7 +167,7 @@ fn slow_reply(flow: &Flow, side: &ClientSide, felt: Break) -> Option<Break> {
     let count = |role| flow.trips_of(role).count();
     let is_slow =
         count(Role::Reply) >= count(Role::Request) || lateness(flow, &flow.trips[trip]) >= EARLY;
-    (is_slow && !has_lead).then_some(Break { trip, kind: BreakKind::Slow })
+    (is_slow && !has_lead).then_some(Break::new(trip, BreakKind::Slow))
 }
 
 fn ping(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Outcome {
@@ -189,7 +191,7 @@ fn ping(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Outcome
 fn is_path_discovery(flow: &Flow, at: usize) -> bool {
     let until_next_request = flow.trips[at + 1..].iter().take_while(|trip| !trip.is(Role::Request));
     std::iter::once(&flow.trips[at]).chain(until_next_request).any(|trip| {
-        trip.last().is_drop_for("PKT_TOO_BIG")
+        trip.last().is_drop_for(DropReason::TooBig)
             || trip.error().is_some_and(|error| matches!(error.kind, IcmpKind::TooBig { .. }))
     })
 }
@@ -205,11 +207,11 @@ fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) ->
             if let Some(about) =
                 about.filter(|_| error.kind.is_refusal() && trip.role == Role::Request)
             {
-                slot.get_or_insert(Break { trip: about, kind: BreakKind::Refused(at) });
+                slot.get_or_insert(Break::refused(about, at));
             }
         } else if trip.is_continuation() || is_unwanted(flow, side, trip) {
         } else if let Some(kind) = sure_defect(flow, side, trip, waits[at]) {
-            slot.get_or_insert(Break { trip: at, kind });
+            slot.get_or_insert(Break::new(at, kind));
         } else if got_through(trip, waits[at], side) {
             was_delivered = true;
             felt = felt.or(slot.take().filter(|trouble| !is_path_discovery(flow, trouble.trip)));
@@ -249,7 +251,7 @@ fn suspect(flow: &Flow, waits: &[Wait], clock: Clock) -> (Option<Break>, Option<
     for trip in open.filter(|&at| !flow.trips[at].may_go_on_unseen()) {
         let overdue_at = flow.trips[trip].began() + FELT;
         if clock.is_ending || overdue_at <= clock.now {
-            return (Some(Break { trip, kind: BreakKind::Unanswered }), until);
+            return (Some(Break::new(trip, BreakKind::Unanswered)), until);
         }
         until = Some(overdue_at);
     }

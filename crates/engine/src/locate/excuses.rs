@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use super::{Break, BreakKind};
 use super::{Clock, Outcome, SETTLE, Wait, waits};
+use crate::report::Verdict;
+use crate::track::flow::{Fallback, Flow};
 use crate::track::purpose::{DHCP_CLIENT_PORTS, Purpose};
-use crate::track::flow::{Fallback, Flow, BreakKind, Break};
+use crate::track::trip::{Role, Trip};
 use events::observation::LOOPBACK;
 use events::packet::Tcp;
-use crate::report::Verdict;
-use crate::track::trip::{Role, Trip};
 
 /// How long an IPv6 failure waits to see whether the IPv4 attempt beside it connects.
 const FALLBACK_PATIENCE: Duration = Duration::from_secs(1);
@@ -21,6 +22,8 @@ pub fn for_purpose(flow: &Flow, purpose: Purpose, outcome: Outcome) -> Outcome {
         Purpose::AddressCheck => Some("a DHCP server checked that nobody has this address"),
         Purpose::Dhcp => reached_dhcp_client(trip)
             .then_some("a DHCP client reads from the device, where the trace cannot follow"),
+        Purpose::SideAnswer => (trip.fatal_drop().is_some_and(|(_, drop)| drop.is_no_socket()))
+            .then_some("an answer from another port, which the client did not want any more"),
         Purpose::RouteTrace if !ended_as_probes_do(trip) => None,
         Purpose::RouteTrace if drew_an_answer(flow, trouble) => {
             return Outcome::worked(None, outcome.until);
@@ -46,7 +49,7 @@ fn ended_as_probes_do(trip: &Trip) -> bool {
 }
 
 fn drew_an_answer(flow: &Flow, trouble: Break) -> bool {
-    matches!(trouble.kind, BreakKind::Refused(_))
+    trouble.kind == BreakKind::Refused
         || flow.errors_about(Role::Request).chain(flow.trips_of(Role::Reply)).next().is_some()
 }
 

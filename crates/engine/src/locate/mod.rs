@@ -1,8 +1,9 @@
-//! How a flow has fared so far.
+//! How a flow has fared so far, and where it broke.
 //!
 //! Answers decide the verdict, and drops only explain it: the kernel reports many drops in
 //! healthy flows. A flow is judged afresh each time, so a drop that comes late is not missed.
 
+mod breaks;
 mod datagrams;
 mod excuses;
 pub mod reply;
@@ -11,13 +12,15 @@ mod tcp;
 
 use std::time::Duration;
 
-pub use self::silence::is_server_reset;
-use crate::track::Purpose;
-use crate::track::fragments::{self, Fragments};
+pub use self::breaks::{Break, BreakKind};
 use self::reply::{ClientSide, Source};
-use crate::track::flow::{Flow, BreakKind, Break};
+pub use self::silence::is_server_reset;
 use crate::report::Verdict;
+use crate::track::Purpose;
+use crate::track::flow::Flow;
+use crate::track::fragments::{self, Fragments};
 use crate::track::trip::{Role, Sighting, Trip};
+use events::socket::FailedCall;
 use events::{Protocol, Timestamp};
 
 /// A packet that has not been seen for this long has gone as far as it will.
@@ -65,7 +68,8 @@ pub struct Outcome {
     pub is_evident: bool,
     /// The timeout has passed, and an answer would still change the verdict.
     pub is_overdue: bool,
-    /// A packet that may or may not be in trouble. Its flow has failed only if a cause is proven.
+    /// A packet that may or may not be in trouble. Its flow has failed only if the
+    /// trace shows what stopped it.
     pub suspect: Option<Break>,
 }
 
@@ -73,6 +77,7 @@ pub const BEGAN_BEFORE: &str = "it began before the trace did";
 pub const ENDED_AFTER: &str = "the trace ended before an answer was due";
 pub const STILL_WAITING: &str = "the client was still waiting for its answer";
 pub const ONE_WAY: &str = "no reply, and no sign of whether it was delivered";
+const MAY_BE_MEANT: &str = "the call failed, as it does for an address family that is not in use";
 const AMBIGUOUS: &str =
     "the reply's source differs from the target, and this capture cannot tell why";
 
@@ -133,6 +138,9 @@ impl Outcome {
 }
 
 pub fn judge(flow: &Flow, purpose: Option<Purpose>, clock: Clock) -> Outcome {
+    if let Some(call) = flow.origin().call() {
+        return judge_call(call);
+    }
     let mut outcome = match flow.protocol {
         Protocol::Tcp => tcp::judge(flow, clock),
         _ => datagrams::judge(flow, clock),
@@ -143,7 +151,7 @@ pub fn judge(flow: &Flow, purpose: Option<Purpose>, clock: Clock) -> Outcome {
             flow.trips.iter().position(|trip| trip.is(Role::Reply) && trip.ended() >= time)
     {
         outcome.verdict = Verdict::Failed;
-        outcome.trouble = Some(Break { trip, kind: BreakKind::ErrorAnswer });
+        outcome.trouble = Some(Break::new(trip, BreakKind::ErrorAnswer));
     }
     if let Some(purpose) = purpose {
         outcome = excuses::for_purpose(flow, purpose, outcome);
@@ -159,6 +167,16 @@ pub fn judge(flow: &Flow, purpose: Option<Purpose>, clock: Clock) -> Outcome {
     }
     outcome.until = outcome.until.filter(|&until| until > clock.now && !clock.is_ending);
     outcome
+}
+
+/// Programs try addresses that their host has no way to, and a send also returns an earlier
+/// packet's ICMP error. So such a call has failed only where its cause can be seen.
+fn judge_call(call: &FailedCall) -> Outcome {
+    let trouble = Break::new(0, BreakKind::NotSent);
+    match call.errno {
+        libc::EADDRNOTAVAIL => Outcome::failed(trouble, None),
+        _ => Outcome { suspect: Some(trouble), ..Outcome::unknown(MAY_BE_MEANT, None) },
+    }
 }
 
 /// What became of a packet that expects an answer.
@@ -202,6 +220,8 @@ pub fn is_answered(flow: &Flow) -> bool {
 fn defect(flow: &Flow, side: Option<&ClientSide>, trip: &Trip) -> Option<BreakKind> {
     if trip.role == Role::Reply && side.is_some_and(|side| side.source(trip) == Source::Wrong) {
         Some(BreakKind::WrongSource)
+    } else if flow.is_no_answer(trip) {
+        Some(BreakKind::NoAnswer)
     } else if trip.fatal_drop().is_some() {
         let is_copy = trip.role == Role::Reply && side.is_some_and(|it| it.ends_with_copy(trip));
         (!is_copy).then_some(BreakKind::Dropped)
@@ -220,22 +240,22 @@ fn defect(flow: &Flow, side: Option<&ClientSide>, trip: &Trip) -> Option<BreakKi
 fn trouble_of(flow: &Flow, side: Option<&ClientSide>, unanswered: usize, clock: Clock) -> Break {
     let role = flow.trips[unanswered].role;
     let mut latest_attempt = unanswered;
-    let mut best = Break { trip: unanswered, kind: BreakKind::Unanswered };
+    let mut best = Break::new(unanswered, BreakKind::Unanswered);
     for (at, trip) in flow.trips.iter().enumerate().skip(unanswered) {
         let found = match trip.error() {
             _ if !clock.has_settled(trip) || trip.is_continuation() => None,
             Some(error) if trip.role == role && error.kind.is_refusal() => {
-                Some(Break { trip: latest_attempt, kind: BreakKind::Refused(at) })
+                Some(Break::refused(latest_attempt, at))
             }
             Some(_) => None,
             None if tcp::is_discarded_copy(trip) && at != unanswered => None,
             None if tcp::is_rejection_of(trip, &flow.trips[latest_attempt]) => None,
             None => {
                 latest_attempt = if trip.role == role { at } else { latest_attempt };
-                defect(flow, side, trip).map(|kind| Break { trip: at, kind })
+                defect(flow, side, trip).map(|kind| Break::new(at, kind))
             }
         };
-        best = found.filter(|found| found.kind < best.kind).unwrap_or(best);
+        best = found.filter(|found| found.says_more_than(best)).unwrap_or(best);
     }
     best
 }

@@ -3,9 +3,10 @@
 use std::net::IpAddr;
 
 use crate::track::flow::Flow;
+use crate::track::trip::{Sighting, Trip};
+use events::kernel::DropReason;
 use events::observation::Drop;
 use events::packet::Tcp;
-use crate::track::trip::{Sighting, Trip};
 use events::{Event, Protocol, Tuple};
 
 /// What a flow's replies are measured against.
@@ -103,13 +104,14 @@ impl<'a> ClientSide<'a> {
                 && at.seen.ethernet.map(|it| it.dst) == origin.seen.ethernet.map(|it| it.src)
         };
         let went_back = reply.within(origin.place()).any(is_way_back);
-        if went_back && last.is_drop_for("OTHERHOST") {
+        if went_back && last.is_drop_for(DropReason::OtherHost) {
             return true;
         }
         let mut later = reply.within(origin.place()).skip_while(|at| !is_way_back(at)).skip(1);
         let is_copied = later.clone().any(Sighting::is_transmit)
             && later.all(|at| at.drop().is_none() && !at.seen.redirected);
-        let is_for_another = |drop: &Drop| drop.is("OTHERHOST") || drop.is("IP_INADDRERRORS");
+        let is_for_another =
+            |drop: &Drop| drop.is(DropReason::OtherHost) || drop.is(DropReason::NotForThisHost);
         is_copied && last.drop().is_none_or(is_for_another)
     }
 

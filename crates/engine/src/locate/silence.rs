@@ -4,10 +4,13 @@
 //! failed once the client gives up, or the server closes without a word.
 
 use super::tcp::{IDLE, data_length, is_at_or_after};
-use super::{Clock, Outcome, STILL_WAITING, Wait};
-use crate::track::flow::{Flow, BreakKind, Break};
-use events::packet::Tcp;
+use super::{Break, BreakKind};
+use super::{Clock, FELT, Outcome, STILL_WAITING, Wait};
+use crate::track::flow::Flow;
 use crate::track::trip::{Role, Trip};
+use events::packet::Tcp;
+
+const CANCELLED: &str = "the client closed the connection before an answer was due";
 
 /// The server's own TCP reset the connection, with not a byte sent since the request.
 pub fn is_server_reset(reset: &Trip, request: &Trip) -> bool {
@@ -27,23 +30,25 @@ pub fn judge(flow: &Flow, waits: &[Wait], clock: Clock) -> Option<Outcome> {
     let at =
         flow.trips.iter().rposition(asks).filter(|&at| waits[at].answered_after().is_some())?;
     let (request, awaited) = (&flow.trips[at], flow.trips[at].tcp()?.ack);
-    let trouble = Break { trip: at, kind: BreakKind::Ignored };
+    let trouble = Break::new(at, BreakKind::Ignored);
     let closed_at = flow.closed_by_client().map(Trip::began);
     let ends_silence = |trip: &Trip| shows_answer(trip, awaited) || is_close_by_server(trip);
     if let Some(next) = (at + 1..flow.trips.len()).find(|&next| ends_silence(&flow.trips[next])) {
         let first = &flow.trips[next];
-        if first.began() <= clock.deadline(request.began()) {
-            let is_cut_off = is_server_reset(first, request) && closed_at.is_none();
-            return is_cut_off.then(|| Outcome::failed(trouble, None));
+        let gave_up_after =
+            closed_at.filter(|&time| time < first.began()).map(|it| it - request.began());
+        if gave_up_after.is_some_and(|waited| waited < FELT)
+            && first.began() <= clock.deadline(request.began())
+        {
+            return (!shows_answer(first, awaited)).then(|| Outcome::unknown(CANCELLED, None));
         }
         if !shows_answer(first, awaited) {
             return Some(Outcome::failed(trouble, None));
         }
         // A client that has only closed its sending half takes the answer, and sends no reset.
         let is_reset = |trip: &Trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::RST));
-        let has_gone = closed_at.is_some_and(|time| time < first.began())
-            && flow.trips_of(Role::Request).any(is_reset);
-        let late = Break { trip: next, kind: BreakKind::Late };
+        let has_gone = gave_up_after.is_some() && flow.trips_of(Role::Request).any(is_reset);
+        let late = Break::new(next, BreakKind::Late);
         return (has_gone && first.is(Role::Reply)).then(|| Outcome::failed(late, None));
     }
     // The server is not late while the client is still sending.

@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use super::{AMBIGUOUS, BEGAN_BEFORE, Clock, FELT, Outcome, Wait, defect, silence, trouble_of};
+use super::{Break, BreakKind};
 use crate::locate::reply::{ClientSide, Source};
-use events::Timestamp;
-use crate::track::flow::{Flow, BreakKind, Break};
-use events::packet::Tcp;
 use crate::report::Verdict;
+use crate::track::flow::Flow;
 use crate::track::trip::{Role, Trip};
+use events::Timestamp;
+use events::kernel::DropReason;
+use events::kernel::Subsystem;
+use events::packet::Tcp;
 
 /// A connection that has been quiet for this long is reported; its next trouble starts a new flow.
 pub const IDLE: Duration = Duration::from_secs(60);
@@ -25,7 +28,7 @@ pub fn data_length(trip: &Trip) -> u32 {
 pub fn is_discarded_copy(trip: &Trip) -> bool {
     trip.tcp().is_some()
         && trip.fatal_drop().is_some_and(|(_, drop)| {
-            drop.function.starts_with("tcp_") && !drop.is_no_socket() && !drop.is("TCP_CSUM")
+            drop.is_in(Subsystem::Tcp) && !drop.is_no_socket() && !drop.is(DropReason::TcpChecksum)
         })
 }
 
@@ -58,8 +61,9 @@ pub fn waits(flow: &Flow, side: Option<&ClientSide>) -> Vec<Wait> {
             let covers =
                 |&&(ack, _): &&(u32, Timestamp)| is_at_or_after(ack, tcp.seq.wrapping_add(1));
             let acked = if tcp.is_opening() {
-                // A capture may hold one direction only.
-                accepted(flow, side, at).or(client_went_on)
+                // A capture may hold one direction only, and another connection the same ports.
+                let is_sequel = |&(seq, _): &(u32, Timestamp)| seq.wrapping_sub(tcp.seq) < 1 << 24;
+                accepted(flow, side, at).or(client_went_on.filter(is_sequel).map(|(_, time)| time))
             } else {
                 acks[trip.role.opposite() as usize].iter().rfind(covers).map(|&(_, time)| time)
             };
@@ -70,8 +74,11 @@ pub fn waits(flow: &Flow, side: Option<&ClientSide>) -> Vec<Wait> {
             let own = &mut acks[trip.role as usize];
             own.pop_if(|(later, _)| is_at_or_after(tcp.ack, *later));
             own.push((tcp.ack, trip.last().time));
-            client_went_on =
-                if trip.role == Role::Request { Some(trip.began()) } else { client_went_on };
+            client_went_on = if trip.role == Role::Request {
+                Some((tcp.seq, trip.began()))
+            } else {
+                client_went_on
+            };
         }
     }
     waits
@@ -138,7 +145,7 @@ fn reset(flow: &Flow, side: Option<&ClientSide>, waits: &[Wait], clock: Clock) -
             .position(is_wrong)
             .filter(|_| waits[0] != Wait::Open || !flow.has_opening())?;
         let has_closed = position(flow, Role::Request, Tcp::FIN).is_some_and(|fin| fin < wrong);
-        let trouble = Break { trip: wrong, kind: BreakKind::WrongSource };
+        let trouble = Break::new(wrong, BreakKind::WrongSource);
         return (!has_closed).then(|| Outcome::failed(trouble, None));
     }
     let is_closing = before.iter().any(|trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::FIN)));
@@ -146,8 +153,8 @@ fn reset(flow: &Flow, side: Option<&ClientSide>, waits: &[Wait], clock: Clock) -
         |&earlier: &usize| before[earlier].role == Role::Request && waits[earlier] == Wait::Open;
     let refused = (0..at).find(is_refused).filter(|_| !is_closing)?;
     let found = trouble_of(flow, side, refused, clock);
-    let refusal = Break { trip: refused, kind: BreakKind::Refused(at) };
-    let trouble = if found.kind < refusal.kind { found } else { refusal };
+    let refusal = Break::refused(refused, at);
+    let trouble = if found.says_more_than(refusal) { found } else { refusal };
     // A reset that does not reach the client leaves it waiting.
     is_sound(flow, side, &flow.trips[at]).then(|| Outcome::failed(trouble, None))
 }
@@ -187,8 +194,7 @@ fn stalled(
     let is_told = |error: &Trip| {
         error.error().is_some_and(|error| error.kind.is_refusal()) && error.fatal_drop().is_none()
     };
-    if is_opening && trouble.kind.is_observed() && flow.errors_about(Role::Request).any(is_told)
-    {
+    if is_opening && trouble.kind.is_observed() && flow.errors_about(Role::Request).any(is_told) {
         // Linux may send the SYN once more before it believes the error.
         let gives_up_at = clock.deadline(trip.began()).min(trip.began() + 2 * FELT);
         let stuck = Outcome::stuck(flow, trouble, trip.began(), clock);

@@ -1,8 +1,8 @@
 //! Finds a flow's DNS question and answer, over UDP or TCP.
 
 use crate::track::flow::Flow;
-use events::packet::{Body, Dns, Question};
 use crate::track::trip::{Role, Sighting};
+use events::packet::{Body, Dns, Question};
 
 /// The DNS message that the packet starts, if it starts one.
 pub fn message(sighting: &Sighting) -> Option<&[u8]> {
@@ -27,7 +27,11 @@ pub fn note(flow: &mut Flow, role: Role, sighting: &Sighting) {
         flow.question = question(sighting);
     }
     if role == Role::Reply && flow.answer.is_none() {
+        let asked = || flow.trips_of(Role::Request).map(|it| it.first().packet.dns());
+        let is_awaited = |own: &Dns| {
+            asked().next().is_none() || asked().any(|it| it.is_none_or(|it| it.id == own.id))
+        };
         let header = message(sighting).and_then(Dns::parse).filter(|dns| dns.is_response);
-        flow.answer = header.map(|header| (header, sighting.time));
+        flow.answer = header.filter(is_awaited).map(|header| (header, sighting.time));
     }
 }

@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
-use events::packet::{Dns, Question, Tcp};
 use super::trip::{Role, Sighting, Trip};
-use events::{Event, Protocol, Timestamp, Tuple};
+use events::packet::{Dns, Question, Tcp};
+use events::{Protocol, Timestamp, Tuple};
 
 /// Counted from 1 within a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -68,52 +68,21 @@ impl Flow {
         }
     }
 
-    /// Where the request was sent in the end, if that is not where the client sent it.
-    pub fn backend(&self) -> Option<SocketAddr> {
-        let target = self.asked().dst;
-        let destination = |sighting: &Sighting| match (&sighting.seen.event, sighting.conntrack()) {
-            (Event::IpvsForward(server), _) => *server,
-            (_, Some(entry)) if !entry.is_reply => entry.reply.src,
-            _ => sighting.tuple().dst,
-        };
-        let Some(request) = self.first_request() else {
-            return Some(self.trips[0].first().tuple().src).filter(|&source| source != target);
-        };
-        // A first attempt can die before NAT, and a retry get through it.
-        let mut attempts =
-            std::iter::once(request).chain(self.trips_of(Role::Request).skip(1).take(2));
-        attempts
-            .find_map(|trip| trip.path().rev().map(destination).find(|&dst| dst != target))
-            .or_else(|| self.unseen_translation(request.last()))
-    }
-
-    /// Where NAT sent a request after it came in here. Nothing need see a segment between NAT and a
-    /// socket of the same namespace, but the reply's entry tells.
-    pub fn unseen_translation(&self, arlookalike: &Sighting) -> Option<SocketAddr> {
-        let sent = self.trips_of(Role::Reply).next()?.first();
-        let entry = sent.conntrack().filter(|it| it.is_reply && it.translates_destination())?;
-        let is_own = sent.place() == arlookalike.place() && entry.original == arlookalike.tuple();
-        (is_own && arlookalike.is_receive()).then_some(entry.reply.src)
-    }
-
-    /// The first sighting of a request that shows its destination being translated.
-    pub fn translation(&self) -> Option<&Sighting> {
-        let target = self.asked().dst;
-        let translates = |sighting: &&Sighting| {
-            matches!(sighting.seen.event, Event::IpvsForward(_))
-                || sighting.conntrack().is_some_and(|entry| entry.translates_destination())
-                || (sighting.tuple().dst != target && sighting.is_transmit())
-        };
-        let is_to_target =
-            |trip: &&Trip| trip.first().tuple().dst == target || translates(&trip.first());
-        self.trips_of(Role::Request)
-            .filter(is_to_target)
-            .find_map(|trip| trip.path().find(translates))
-    }
-
     /// The trace saw how the flow began.
     pub fn has_opening(&self) -> bool {
         self.trips[0].is(Role::Request) && self.trips[0].tcp().is_none_or(|tcp| tcp.is_opening())
+    }
+
+    /// A resolver discards a reply that is a question, or has an id that it did not use.
+    pub fn is_no_answer(&self, trip: &Trip) -> bool {
+        let header = |trip: &Trip| trip.sightings().iter().find_map(|at| at.packet.dns().copied());
+        let Some(reply) = (self.is_dns && trip.is(Role::Reply)).then(|| header(trip)).flatten()
+        else {
+            return false;
+        };
+        let mut asked = self.trips_of(Role::Request).map(header).peekable();
+        asked.peek().is_some()
+            && (!reply.is_response || asked.all(|it| it.is_some_and(|it| it.id != reply.id)))
     }
 
     /// How often the opening request was sent again.
@@ -131,44 +100,5 @@ impl Flow {
     /// The ICMP errors about packets that went one way.
     pub fn errors_about(&self, role: Role) -> impl Iterator<Item = &Trip> {
         self.trips.iter().filter(move |trip| trip.role == role && trip.error().is_some())
-    }
-}
-
-/// What went wrong with one packet, before anyone has asked why.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Break {
-    /// An index into the flow's trips.
-    pub trip: usize,
-    pub kind: BreakKind,
-}
-
-/// The earlier ones say more, and are preferred where a flow has several.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum BreakKind {
-    /// A reply reached the client from an address that it did not ask.
-    WrongSource,
-    Dropped,
-    /// A datagram was queued with a bad checksum, which the kernel finds only when it is read.
-    Corrupt,
-    /// The trip at this index, a reset or an ICMP error, turned it away.
-    Refused(usize),
-    /// A reply came after the client had closed its socket.
-    Late,
-    /// This reply is a good one, and took so long that the client asked again or the timeout passed.
-    Slow,
-    /// A DNS answer says that the server failed or refused.
-    ErrorAnswer,
-    /// Only some of its fragments arrived.
-    Incomplete,
-    /// TCP acknowledged the request, but no answer followed.
-    Ignored,
-    /// Nothing came of it, and no drop was seen.
-    Unanswered,
-}
-
-impl BreakKind {
-    /// Seen to happen, rather than concluded from silence.
-    pub fn is_observed(self) -> bool {
-        self <= Self::ErrorAnswer
     }
 }

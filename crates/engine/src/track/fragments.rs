@@ -2,8 +2,8 @@
 
 use super::index::fragment_id;
 use crate::track::flow::Flow;
-use events::packet::IcmpKind;
 use crate::track::trip::{Role, Sighting, Trip};
+use events::packet::IcmpKind;
 
 /// The kernel programs follow a packet's later fragments for 64 probe hits in all, and not every
 /// hit is a sighting. Past this many, a fragment that is missing may only have gone unrecorded.

@@ -6,8 +6,8 @@ use foldhash::HashMap;
 
 use super::dns;
 use crate::track::flow::FlowId;
-use events::packet::Question;
 use crate::track::trip::{Place, Sighting};
+use events::packet::Question;
 use events::{Event, Packet, Protocol, Tuple};
 
 /// A hash of what it stands for. Sixty-four bits make a clash among the open flows negligible,

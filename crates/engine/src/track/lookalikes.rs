@@ -4,9 +4,9 @@
 //! address from the start, and the other once it is translated.
 
 use super::trips::continues;
-use events::Packet;
 use crate::track::flow::Flow;
 use crate::track::trip::{Role, Sighting, Trip};
+use events::Packet;
 
 /// The most flows that one flow is told apart from.
 pub const MOST: usize = 8;

@@ -1,17 +1,18 @@
-//! Observations to flows, and how each flow fared. No facts and no wall clock are used here.
+//! Puts observations into trips, and trips into flows. No facts and no wall clock are used here.
 
 mod compact;
 mod dns;
+pub mod flow;
 pub mod fragments;
 mod index;
-pub mod flow;
-mod purpose;
-pub mod trip;
 mod lookalikes;
+pub mod purpose;
 mod selection;
 mod tracker;
+pub mod translation;
+pub mod trip;
 mod trips;
 
 pub use purpose::Purpose;
 pub use selection::Selector;
-pub use tracker::{Placed, Tracker};
+pub use tracker::Tracker;

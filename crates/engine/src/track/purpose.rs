@@ -7,8 +7,8 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use crate::track::flow::Flow;
-use events::packet::Body;
 use crate::track::trip::{Role, Sighting};
+use events::packet::Body;
 use events::{Protocol, Timestamp};
 
 const DHCP_SERVER_PORT: u16 = 67;
@@ -35,6 +35,9 @@ pub enum Purpose {
     AddressCheck,
     /// A probe of traceroute, tracepath or mtr, which is sent to draw an ICMP error.
     RouteTrace,
+    /// A server answers from another port, as TFTP's does. To a request that was sent twice it
+    /// answers twice, and the client takes one.
+    SideAnswer,
 }
 
 /// What other packets say about a flow's purpose.

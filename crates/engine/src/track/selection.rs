@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use wildmatch::WildMatch;
 
 use crate::track::flow::Flow;
-use events::select::{Selection, means};
 use crate::track::trip::Sighting;
+use events::select::{Selection, means};
 use events::{Event, Protocol};
 
 pub struct Selector {
@@ -18,10 +18,6 @@ impl Selector {
     pub fn new(selection: Selection) -> Self {
         let glob = |name: &String| WildMatch::new_case_insensitive(name.trim_end_matches('.'));
         Self { names: selection.dns_names.iter().map(glob).collect(), selection }
-    }
-
-    pub fn selection(&self) -> &Selection {
-        &self.selection
     }
 
     /// With no selector, a flow that this turns down is still shown if it fails.

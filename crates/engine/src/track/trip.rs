@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
+use events::kernel::DropReason;
+use events::kernel::Subsystem;
 use events::observation::{ChecksumState, Conntrack, Drop};
 use events::packet::{Body, Checksum, IcmpError, Tcp, Tunnel, verify_checksums};
+use events::socket::FailedCall;
 use events::{Event, NodeId, Observation, Packet, Timestamp, Tuple};
 
 /// A network namespace on a node.
@@ -11,6 +14,13 @@ use events::{Event, NodeId, Observation, Packet, Timestamp, Tuple};
 pub struct Place {
     pub node: NodeId,
     pub netns: u32,
+}
+
+impl Place {
+    /// It stands for a plain capture, which names no namespace.
+    pub fn is_plain(self) -> bool {
+        self.netns == events::observation::NO_NETNS
+    }
 }
 
 /// An observation with its headers parsed.
@@ -41,9 +51,8 @@ impl Sighting {
         self.tunnel().map_or(self.tuple(), |tunnel| tunnel.tuple)
     }
 
-    /// It is from a plain capture rather than from svctrace's probes.
     pub fn is_plain(&self) -> bool {
-        self.seen.netns == 0
+        self.seen.is_plain()
     }
 
     pub fn is_receive(&self) -> bool {
@@ -62,6 +71,43 @@ impl Sighting {
         matches!(self.seen.event, Event::Deliver(_))
     }
 
+    pub fn is_held(&self) -> bool {
+        matches!(self.seen.event, Event::Held)
+    }
+
+    pub fn call(&self) -> Option<&FailedCall> {
+        match &self.seen.event {
+            Event::Call(call) => Some(call),
+            _ => None,
+        }
+    }
+
+    /// A failed call, as the packet that it would have sent.
+    pub fn of_call(node: NodeId, time: Timestamp, call: &FailedCall) -> Self {
+        let syn = Tcp { seq: time.0 as u32, ack: 0, flags: Tcp::SYN, window: 0 };
+        let packet = Packet {
+            protocol: call.protocol,
+            tuple: call.tuple,
+            id: 0,
+            flow_label: 0,
+            ttl: u8::MAX,
+            dont_fragment: false,
+            fragment: None,
+            length: 0,
+            payload_length: 0,
+            payload_offset: 0,
+            body: if call.protocol == events::Protocol::Tcp {
+                Body::Tcp(syn)
+            } else {
+                Body::Udp(None)
+            },
+            tunnel: None,
+        };
+        let event = Event::Call(Box::new(call.clone()));
+        let seen = Observation { netns: call.netns, event, ..Observation::default() };
+        Self { node, time, seen: Arc::new(seen), packet: Arc::new(packet) }
+    }
+
     pub fn drop(&self) -> Option<&Drop> {
         match &self.seen.event {
             Event::Drop(drop) => Some(drop),
@@ -69,7 +115,7 @@ impl Sighting {
         }
     }
 
-    pub fn is_drop_for(&self, reason: &str) -> bool {
+    pub fn is_drop_for(&self, reason: DropReason) -> bool {
         self.drop().is_some_and(|drop| drop.is(reason))
     }
 
@@ -91,32 +137,21 @@ impl Sighting {
 
     /// The kernel reports as a drop what is only a sniffer's copy or a closed socket's leftovers.
     pub fn is_tidying(&self) -> bool {
-        const FUNCTIONS: [&str; 10] = [
-            "packet_",
-            "tpacket_",
-            "raw_",
-            "rawv6_",
-            "sk_stream_kill_queues",
-            "skb_queue_purge",
-            "inet_sock_destruct",
-            "udp_destruct",
-            "tcp_disconnect",
-            "skb_rbtree_purge",
-        ];
         self.drop().is_some_and(|drop| {
-            drop.is("QUEUE_PURGE") || FUNCTIONS.iter().any(|name| drop.function.starts_with(name))
+            drop.is(DropReason::QueuePurge)
+                || drop.is_in(Subsystem::Sniffer)
+                || drop.is_in(Subsystem::SocketTeardown)
         })
     }
 
     /// The kernel drops an ICMP message once it has acted on it, and an echo reply that a raw
     /// socket has a copy of. Either has arrived.
-    pub fn is_icmp_arlookalike(&self) -> bool {
+    pub fn is_icmp_arrival(&self) -> bool {
         let is_answer =
             matches!(self.packet.body, Body::Echo { reply: true, .. } | Body::IcmpError(_));
         is_answer
             && self.drop().is_some_and(|drop| {
-                matches!(&*drop.function, "icmp_rcv" | "icmpv6_rcv" | "ping_rcv")
-                    && !drop.is("ICMP_CSUM")
+                drop.is_in(Subsystem::Icmp) && !drop.is(DropReason::IcmpChecksum)
             })
     }
 }
@@ -236,7 +271,7 @@ impl Trip {
     /// promiscuous.
     pub fn path(&self) -> impl DoubleEndedIterator<Item = &Sighting> + Clone {
         let has_strays = self.has_drop
-            && self.sightings.iter().any(|sighting| sighting.is_drop_for("OTHERHOST"));
+            && self.sightings.iter().any(|sighting| sighting.is_drop_for(DropReason::OtherHost));
         self.sightings.iter().filter(move |sighting| {
             let is_aside = || {
                 sighting.is_tidying()
@@ -253,7 +288,7 @@ impl Trip {
             return false;
         }
         let within = |place| self.sightings.iter().filter(move |it| it.place() == place);
-        let is_on_the_way = dropped.is_drop_for("IP_INADDRERRORS")
+        let is_on_the_way = dropped.is_drop_for(DropReason::NotForThisHost)
             || within(dropped.place()).any(Sighting::is_transmit);
         let goes_on = |it: &Sighting| it.is_transmit() || it.drop().is_some() && !it.is_tidying();
         self.other_copies(dropped).any(|end| {
@@ -265,7 +300,8 @@ impl Trip {
     /// A host discarded it as another's, but a copy also went where the trace does not reach.
     pub fn may_go_on_unseen(&self) -> bool {
         let last = self.last();
-        last.is_drop_for("OTHERHOST") && self.other_copies(last).any(Sighting::is_transmit)
+        last.is_drop_for(DropReason::OtherHost)
+            && self.other_copies(last).any(Sighting::is_transmit)
     }
 
     /// Where each of the packet's other buffers on that node was last seen.
@@ -286,14 +322,15 @@ impl Trip {
             |place: Place| self.sightings.iter().filter(move |other| other.place() == place);
         let here = sighting.place();
         let is_refused_here = within(here).any(|other| {
-            other.is_drop_for("OTHERHOST") && other.seen.device == sighting.seen.device
+            other.is_drop_for(DropReason::OtherHost) && other.seen.device == sighting.seen.device
         });
         if !is_refused_here || sighting.is_transmit() {
             return false;
         }
         let came_to_rest = |place| {
             within(place).any(Sighting::is_receive)
-                && !within(place).any(|other| other.is_transmit() || other.is_drop_for("OTHERHOST"))
+                && !within(place)
+                    .any(|other| other.is_transmit() || other.is_drop_for(DropReason::OtherHost))
         };
         within(here).any(Sighting::is_transmit)
             || self.sightings.iter().any(|other| came_to_rest(other.place()))
@@ -315,7 +352,13 @@ impl Trip {
         let end = self.path().rfind(|sighting| sighting.is_delivery() || sighting.drop().is_some());
         let last = self.path().next_back().unwrap_or(self.first());
         match end {
-            Some(end) if end.is_delivery() || !last.is_hop() || end.is_drop_for("OTHERHOST") => end,
+            Some(end)
+                if end.is_delivery()
+                    || !last.is_hop()
+                    || end.is_drop_for(DropReason::OtherHost) =>
+            {
+                end
+            }
             _ => last,
         }
     }
@@ -324,7 +367,7 @@ impl Trip {
     pub fn fatal_drop(&self) -> Option<(&Sighting, &Drop)> {
         let last = self.has_drop.then(|| self.last())?;
         last.drop()
-            .filter(|_| !last.is_tidying() && !last.is_icmp_arlookalike())
+            .filter(|_| !last.is_tidying() && !last.is_icmp_arrival())
             .map(|drop| (last, drop))
     }
 

@@ -11,6 +11,7 @@ pub use checksum::{Checksum, verify_checksums};
 pub use dns::{DNS_PORT, Dns, Question, rcode_name};
 pub use parse::opens_request;
 
+use super::kernel::LinkKind;
 use super::observation::Ethernet;
 use super::{Protocol, Tuple};
 
@@ -142,6 +143,15 @@ pub enum TunnelKind {
 }
 
 impl TunnelKind {
+    /// The kind of device that ends such a tunnel.
+    pub fn device(self) -> LinkKind {
+        match self {
+            Self::Vxlan => LinkKind::Vxlan,
+            Self::Geneve => LinkKind::Geneve,
+            Self::Ipip => LinkKind::Ipip,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Vxlan => "VXLAN",

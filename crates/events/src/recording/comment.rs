@@ -6,8 +6,8 @@ use std::fmt::Write;
 use super::Membership;
 use crate::observation::{ConntrackState, Tracking};
 use crate::rule::Action;
-use crate::{Event, Observation};
 use crate::text::{printable, push_address};
+use crate::{Event, Observation};
 
 /// Its buffer is used again, with the start that a packet's sightings share.
 #[derive(Default)]
@@ -62,6 +62,8 @@ fn event(out: &mut String, event: &Event) {
         Event::Track => "new conntrack entry",
         Event::TableFull => "conntrack table full",
         Event::Clash => "conntrack entry clashed",
+        Event::Held => "waiting for a neighbour",
+        Event::Call(_) => "failed call",
         Event::Flood => "flooded by the bridge",
         Event::Redirect(_) => "redirected by tc",
         Event::IpvsSchedule => "scheduled by IPVS",
@@ -80,8 +82,8 @@ fn event(out: &mut String, event: &Event) {
             Action::Proxy => "TPROXY rule",
         },
         Event::Drop(drop) => {
-            let reason = printable(drop.reason.as_deref().unwrap_or("no reason given"));
-            _ = write!(out, "dropped ({reason}) in {}", printable(&drop.function));
+            let reason = printable(drop.reason.as_ref().map_or("no reason given", |it| it.name()));
+            _ = write!(out, "dropped ({reason}) in {}", printable(drop.function.name()));
             return;
         }
     });

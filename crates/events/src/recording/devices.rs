@@ -55,7 +55,7 @@ impl DeviceChoice {
         // A trace starts with its nodes' own namespaces, so one that is not known is a pod's.
         let (place, is_node) = match self.namespaces.get(&(node, seen.netns)) {
             Some((name, is_node)) => (name.as_str(), *is_node),
-            None => ("", seen.netns == 0),
+            None => ("", seen.is_plain()),
         };
         let device = seen.device.name.as_str();
         let mut is_taken = false;

@@ -98,9 +98,17 @@ pub fn create_private(path: &Path) -> io::Result<File> {
         }
         return duplicate(io::stdout().as_fd());
     }
-    let follow = if matches!(occupant(path)?, Occupant::Stream) { 0 } else { libc::O_NOFOLLOW };
+    // The caller's shell has opened it, perhaps with `>>` on a capture.
+    if matches!(occupant(path)?, Occupant::Stream) {
+        return File::options().append(true).open(path);
+    }
     let mut options = File::options();
-    options.write(true).create(true).truncate(false).mode(OWNER_ONLY).custom_flags(follow);
+    options
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(OWNER_ONLY)
+        .custom_flags(libc::O_NOFOLLOW);
     let file = options.open(path)?;
     let metadata = file.metadata()?;
     if metadata.is_file() {

@@ -51,7 +51,7 @@ impl Output {
         match (&entry.record, &mut self.devices) {
             (Record::Observation(seen), Some(devices)) => devices.takes(entry.node, seen),
             (Record::Observation(_), None) => true,
-            (Record::Fact(_), Some(_)) => false,
+            (Record::Fact(_) | Record::Call(_), Some(_)) => false,
             _ => self.idle.as_mut().is_none_or(|idle| idle.lets_through(entry)),
         }
     }
@@ -68,12 +68,14 @@ impl Output {
         let mut comment = "";
         if let Record::Observation(observation) = &entry.record {
             comment = self.comment.of(observation, membership, finding);
-            if let Some(idle) = &mut self.idle {
-                for fact in idle.end(entry.time) {
-                    self.file.emit(&fact, |writer| writer.write(&fact, ""))?;
-                }
-            }
             self.last_packet = self.last_packet.max(entry.time);
+        }
+        if let (Record::Observation(_) | Record::Call(_), Some(idle)) =
+            (&entry.record, &mut self.idle)
+        {
+            for fact in idle.end(entry.time) {
+                self.file.emit(&fact, |writer| writer.write(&fact, ""))?;
+            }
         }
         self.file.emit(entry, |writer| writer.write(entry, comment))
     }

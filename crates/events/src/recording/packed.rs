@@ -6,6 +6,9 @@ use std::net::{IpAddr, SocketAddr};
 use crate::observation::{ChecksumState, Conntrack, ConntrackState, Delivery, Tracking};
 use crate::{Event, Observation, Tuple};
 
+/// The highest code of an event.
+pub const LAST_EVENT: u8 = 4;
+
 const BRIDGE_NETFILTER: u8 = 1;
 const REDIRECTED: u8 = 1 << 1;
 const EXPECTS_ANSWER: u8 = 1 << 2;

@@ -4,14 +4,16 @@ use std::collections::{BTreeSet, VecDeque};
 use std::io::Read;
 
 use bytes::Bytes;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::container::{Container, Frame, Item};
 use super::format::{HAS_ETHERNET, IS_PACKED, Identity, decode};
 use super::plain::Plain;
 use super::{Problem, ReadError, link, packed};
 use crate::stream::Loss;
-use crate::{Entry, NodeId, Observation, Record, Timestamp};
 use crate::text::printable;
+use crate::{Entry, Event, NodeId, Observation, Record, Timestamp};
 
 /// Yields each node's entries between one `Start` and one `End`, even when the input is cut short
 /// or damaged. An error comes last, after those `End`s.
@@ -149,6 +151,8 @@ impl Stream {
         let (Some(metadata), Some(time)) = (frame.observation, frame.time) else { return };
         let record = match observation(frame, metadata) {
             Some(observation) => observation.into(),
+            // A later release's event adds to a packet's way, which is whole without it.
+            None if is_of_unknown_kind(metadata) => return self.undecoded += 1,
             None => {
                 // A gap must never look like a packet that vanished.
                 self.undecoded += 1;
@@ -229,4 +233,20 @@ fn observation(frame: &Frame, metadata: &[u8]) -> Option<Observation> {
     observation.ethernet = header.ethernet.filter(|_| flags & HAS_ETHERNET != 0);
     observation.vlan = header.vlan;
     Some(observation)
+}
+
+fn is_of_unknown_kind(metadata: &[u8]) -> bool {
+    #[derive(Deserialize)]
+    struct WithEvent<T> {
+        #[serde(rename = "event")]
+        _event: T,
+    }
+    match metadata {
+        [flags, event, ..] if flags & IS_PACKED != 0 => *event > packed::LAST_EVENT,
+        [_, encoded @ ..] => {
+            decode::<WithEvent<IgnoredAny>>(encoded).is_some()
+                && decode::<WithEvent<Event>>(encoded).is_none()
+        }
+        [] => false,
+    }
 }

@@ -17,8 +17,8 @@ use super::output::Output;
 use super::{Existing, Moved};
 use crate::select::Selection;
 use crate::stream::Loss;
-use crate::{Entry, Packet, Record, Timestamp};
 use crate::text::printable;
+use crate::{Entry, Packet, Record, Timestamp};
 
 const MOST_QUEUED: usize = 32_768;
 /// With the queue, as many packets as the analysis holds for its open flows.

@@ -16,8 +16,8 @@ use super::format::{
     OUTBOUND, Place, block, option,
 };
 use super::{link, packed};
-use crate::{Answer, Entry, Event, NodeId, Observation, Query, Record};
 use crate::text::printable;
+use crate::{Answer, Entry, Event, NodeId, Observation, Query, Record};
 
 const WRITE_SIZE: usize = 64 << 10;
 /// What libpcap takes for the longest possible packet.
@@ -229,7 +229,7 @@ impl<W: Write> Writer<W> {
         let device = if place.device.name.is_empty() { "no device" } else { &place.device.name };
         let description = match self.namespace_names.get(&(place.node, place.netns)) {
             Some(namespace) => format!("{device} in {namespace} on {node}"),
-            None if place.netns == 0 => format!("{device} on {node}"),
+            None if place.netns == crate::observation::NO_NETNS => format!("{device} on {node}"),
             None => format!("{device} in netns {} on {node}", place.netns),
         };
         let mut block = Block::open(&mut self.buffer, block::INTERFACE);

@@ -9,11 +9,11 @@ use std::collections::BTreeMap;
 use compact_str::CompactString;
 
 use super::Outline;
-use events::rule::{Backend, Hook};
 use crate::field::{End, Field, Side, Test};
 use crate::statement::{Entry, Statement, Verdict};
 use crate::table::{BUILT_IN_CHAINS, Base, Family, Table};
 use crate::xt::{Extension, Struct};
+use events::rule::{Backend, Hook};
 use events::text::c_string;
 
 const EXTENSION_HEADER_LEN: usize = 32;

@@ -15,8 +15,8 @@ use crate::render::names;
 use crate::statement::{Entry, Lookup, Nat, NatKind, NatMap, NatRange, Statement};
 use crate::table::Family;
 use crate::xt::Extension;
-use netlink::Attributes;
 use events::text::c_string;
+use netlink::Attributes;
 
 const RULE_EXPRESSIONS: u16 = 4;
 const RULE_USERDATA: u16 = 7;

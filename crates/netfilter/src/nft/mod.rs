@@ -17,8 +17,8 @@ pub use self::expression::decode_rule;
 use super::statement::Entry;
 use super::table::{BUILT_IN_CHAINS, Base, Family, Set, Table};
 use events::rule::{Backend, Hook};
-use netlink::{Attributes, DUMP, Netlink, put, put_string};
 use events::text::c_string;
+use netlink::{Attributes, DUMP, Netlink, put, put_string};
 
 const SUBSYSTEM: u16 = 10 << 8;
 const GET_TABLE: u16 = 1;

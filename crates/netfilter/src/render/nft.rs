@@ -4,12 +4,10 @@ use std::sync::Arc;
 
 use super::names::{self, name};
 use super::{device, nat_range, network, span};
-use events::link::Namespace;
 use crate::field::{Field, Test, address};
-use crate::statement::{
-    Entry, Lookup, Nat, NatKind, NatMap, NatRange, Statement, Verdict,
-};
+use crate::statement::{Entry, Lookup, Nat, NatKind, NatMap, NatRange, Statement, Verdict};
 use crate::table::{Element, Set, Value};
+use events::link::Namespace;
 
 /// A longer set in a rule is cut short.
 const MAX_ELEMENTS_SHOWN: usize = 16;

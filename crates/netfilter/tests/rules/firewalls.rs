@@ -28,6 +28,7 @@ fn from_outside(from: &str, to: &str) -> RuleQuery {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn zones_as_firewalld_has_them() {
     let mut lab = Lab::new();
     nft(ZONES);
@@ -53,6 +54,7 @@ fn zones_as_firewalld_has_them() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn an_element_of_an_inline_map_is_named() {
     let mut lab = Lab::new();
     nft(ZONES);
@@ -67,6 +69,7 @@ fn an_element_of_an_inline_map_is_named() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn chains_as_ufw_has_them() {
     for backend in IPTABLES {
         let mut lab = Lab::new();
@@ -124,6 +127,7 @@ fn chains_as_ufw_has_them() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn marks_as_calico_uses_them() {
     for backend in IPTABLES {
         let mut lab = Lab::new();
@@ -154,6 +158,7 @@ fn marks_as_calico_uses_them() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn marks_and_dnat_carry_over_to_later_hooks() {
     let mut lab = Lab::new();
     nft("table ip t {
@@ -178,6 +183,7 @@ fn marks_and_dnat_carry_over_to_later_hooks() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn counters_tell_undecided_rules_apart() {
     for backend in IPTABLES {
         let mut lab = Lab::new();
@@ -194,6 +200,7 @@ fn counters_tell_undecided_rules_apart() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn with_both_kinds_of_iptables_the_one_that_counted_is_named() {
     let mut lab = Lab::new();
     restore(Backend::IptablesNft, "*filter\n-A OUTPUT -p udp --dport 53 -j DROP\nCOMMIT");
@@ -208,6 +215,7 @@ fn with_both_kinds_of_iptables_the_one_that_counted_is_named() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn chains_that_the_packet_cannot_meet_are_passed_over() {
     let mut lab = Lab::new();
     nft(

@@ -36,6 +36,7 @@ fn outcome(found: RuleSearch) -> (Vec<Option<u64>>, &'static str) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_handle_picks_among_undecided_rules() {
     let mut lab = Lab::new();
     load("drop", "meta cpu 0 drop\nmeta cpu 1 drop\nmeta cpu 2 reject");
@@ -45,6 +46,7 @@ fn the_handle_picks_among_undecided_rules() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_rewritten_rule_gives_its_successor() {
     let mut lab = Lab::new();
     load("drop", "udp dport 53 drop");
@@ -56,6 +58,7 @@ fn a_rewritten_rule_gives_its_successor() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_reused_handle_is_not_believed() {
     let mut lab = Lab::new();
     load("accept", "udp dport 53 drop");
@@ -71,6 +74,7 @@ fn a_reused_handle_is_not_believed() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_rule_is_still_named_after_another_was_put_before_it() {
     let mut lab = Lab::new();
     load("accept", "udp dport 53 drop");
@@ -81,6 +85,7 @@ fn a_rule_is_still_named_after_another_was_put_before_it() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_policy_is_told_from_a_drop_after_the_chain() {
     let mut lab = Lab::new();
     load("drop", "meta cpu 0 continue\nmeta cpu 1 accept\nmeta cpu 2 drop");
@@ -93,6 +98,7 @@ fn the_policy_is_told_from_a_drop_after_the_chain() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_lookup_leads_to_the_element_that_dropped() {
     let mut lab = Lab::new();
     nft(
@@ -108,6 +114,7 @@ fn a_lookup_leads_to_the_element_that_dropped() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_legacy_table_is_confirmed_by_its_counter() {
     let mut lab = Lab::new();
     let rules = "*filter\n-A OUTPUT -p udp --dport 53 -j DROP\nCOMMIT\n*mangle\n-A OUTPUT -j ACCEPT\nCOMMIT";

@@ -107,6 +107,7 @@ fn in_each_mode(check: impl Fn(&mut Lab, Backend)) {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_port_without_endpoints_is_named() {
     in_each_mode(|lab, backend| {
         for (query, action, service, local_only) in [
@@ -125,6 +126,7 @@ fn a_port_without_endpoints_is_named() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_new_address_picks_the_dnat_rule() {
     in_each_mode(|lab, _| {
         for target in ["10.96.0.10:53", "192.0.2.1:30053"] {
@@ -142,6 +144,7 @@ fn the_new_address_picks_the_dnat_rule() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn services_are_read_with_their_siblings_and_neighbours() {
     in_each_mode(|lab, backend| {
         let dns = lab.service(Udp, "10.96.0.10:53");
@@ -165,6 +168,7 @@ fn services_are_read_with_their_siblings_and_neighbours() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_changed_endpoint_shows_even_if_the_table_keeps_its_size() {
     in_each_mode(|lab, backend| {
         lab.await_service(Tcp, "10.96.3.3:80", "shop/web 80/tcp [10.244.1.5:8080]");
@@ -179,6 +183,7 @@ fn a_changed_endpoint_shows_even_if_the_table_keeps_its_size() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn plain_dnat_rules_are_services_without_names() {
     let check = |lab: &mut Lab| {
         for (protocol, address, expected) in [

@@ -5,17 +5,15 @@ use std::net::{SocketAddr, UdpSocket};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use nix::net::if_::if_nametoindex;
-use nix::sched::{CloneFlags, unshare};
+use engine::report::ShownRule;
 use events::entrance::Entrance;
 use events::link::{Link, Namespace};
 use events::observation::ConntrackState;
-use engine::report::ShownRule;
-use events::rule::{
-    Action, Backend, Hook, PacketState, Rule, RuleQuery, RuleSearch, ServiceRules,
-};
+use events::rule::{Action, Backend, Hook, PacketState, Rule, RuleQuery, RuleSearch, ServiceRules};
 use events::{Protocol, Tuple};
-use netfilter::Rulesets;
+use nix::net::if_::if_nametoindex;
+use nix::sched::{CloneFlags, unshare};
+use svctrace_netfilter::Rulesets;
 
 pub const IPTABLES: [Backend; 2] = [Backend::IptablesNft, Backend::IptablesLegacy];
 pub const NEW: Option<PacketState> = Some(PacketState::Tracked(ConntrackState::New));

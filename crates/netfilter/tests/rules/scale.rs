@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use events::Protocol;
 use events::rule::{Backend, Hook};
-use netfilter::Rulesets;
+use svctrace_netfilter::Rulesets;
 
 use crate::lab::*;
 
@@ -34,6 +34,7 @@ fn timed<T: PartialEq + std::fmt::Debug>(
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_last_rule_of_one_long_chain() {
     for backend in [Backend::Nftables, Backend::IptablesNft, Backend::IptablesLegacy] {
         let mut lab = Lab::new();
@@ -62,6 +63,7 @@ fn the_last_rule_of_one_long_chain() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn the_last_of_many_services() {
     let (mut chains, mut rules) = (String::new(), String::new());
     for n in 0..SERVICES {

@@ -20,6 +20,7 @@ fn packet(v6: bool, rule: &str) -> RuleQuery {
 
 /// Each rule, with a piece of it and the replacement that makes it miss the packet.
 #[test]
+#[ignore = "needs root"]
 fn nftables_rules() {
     let mut lab = Lab::new();
     for (rule, piece, miss) in [
@@ -77,6 +78,7 @@ fn nftables_rules() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn iptables_rules() {
     let mut lab = Lab::new();
     for (rule, piece, miss) in [
@@ -149,6 +151,7 @@ fn iptables_rules() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn an_unknown_match_is_named_and_goes_either_way() {
     for backend in IPTABLES {
         let mut lab = Lab::new();
@@ -167,6 +170,7 @@ fn an_unknown_match_is_named_and_goes_either_way() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn notrack_and_masquerade_rules() {
     let notrack = RuleQuery {
         action: Action::Notrack,
@@ -213,6 +217,7 @@ fn notrack_and_masquerade_rules() {
 }
 
 #[test]
+#[ignore = "needs root"]
 fn a_name_that_nft_would_parse_is_never_pasted_into_its_command() {
     let mut lab = Lab::new();
     let place = r#""family": "ip", "table": "t; flush ruleset""#;

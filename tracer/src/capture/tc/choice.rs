@@ -1,10 +1,11 @@
 //! Which devices get tc programs.
 
+use events::kernel::LinkKind;
 use ipnet::IpNet;
 
+use crate::node::{Namespaces, links, sockets};
 use events::link::Link;
 use events::packet::DNS_PORT;
-use crate::node::{Namespaces, links, sockets};
 
 const FEW_VETHS: usize = 8;
 
@@ -19,7 +20,7 @@ pub enum Choice<'a> {
 impl<'a> Choice<'a> {
     pub fn among(links: &'a [Link], all: bool) -> Self {
         let carries_packets =
-            |link: &&Link| link.up && !matches!(&*link.kind, "loopback" | "dummy");
+            |link: &&Link| link.up && !matches!(link.kind, LinkKind::Loopback | LinkKind::Dummy);
         let (pod_ends, mut devices): (Vec<_>, Vec<_>) =
             links.iter().filter(carries_packets).partition(|link| link.leads_to_pod());
         let is_crowded = !all && pod_ends.len() > FEW_VETHS;

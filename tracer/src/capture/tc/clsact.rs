@@ -9,11 +9,11 @@ use std::os::fd::{AsFd, AsRawFd};
 use aya::maps::{MapError, MapInfo};
 use aya::programs::ProgramFd;
 
-use netlink::{Attributes, DUMP, Netlink, put, put_nested, put_string};
 use crate::node::rtnetlink::{open, u32_at};
 use crate::node::tc::{
     CLSACT, CLSACT_EGRESS, CLSACT_INGRESS, HEADER, TCA_BPF_NAME, clsact_devices, header,
 };
+use netlink::{Attributes, DUMP, Netlink, put, put_nested, put_string};
 
 const CLSACT_HANDLE: u32 = 0xffff_0000;
 const DIRECTIONS: [u32; 2] = [CLSACT_INGRESS, CLSACT_EGRESS];

@@ -20,10 +20,10 @@ use ipnet::IpNet;
 
 use self::choice::Choice;
 use super::probes::{explain, find, miss};
+use crate::node::{Namespaces, links};
 use events::link::Link;
 use events::observation::MARKED_PROGRAMS;
 use events::stream::Coverage;
-use crate::node::{Namespaces, links};
 
 const MOST_DEVICES: usize = 32;
 const HOOKS: [(&str, TcAttachType); 2] =

@@ -11,13 +11,13 @@ use crate::cli::live::{LAST_FINDINGS, coverage_in_words};
 use crate::cli::say;
 use crate::cli::session::Session;
 use crate::cli::signals::Stop;
-use engine::SETTLE;
 use crate::kube::Cluster;
+use crate::remote::{Fleet, News, Orders};
+use engine::SETTLE;
 use events::blind_spot::BlindSpot;
+use events::recording::{LiveItem, LiveMerge};
 use events::select::Selection;
 use events::{Entry, Fact, NodeId, Record, Start, Timestamp};
-use events::recording::{LiveItem, LiveMerge};
-use crate::remote::{Fleet, News, Orders};
 
 const RECHECK: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(50);

@@ -11,8 +11,8 @@ use self::merged::Merged;
 use super::args::{self, Output, Select};
 use super::session::Session;
 use super::{Outcome, api, record, say, until};
-use engine::DEFAULT_TIMEOUT;
 use crate::remote::{DEFAULT_IMAGE, Orders, PodOptions};
+use engine::DEFAULT_TIMEOUT;
 
 /// With no COMMAND, the trace begins this long after the first node has, without the slow ones.
 const STRAGGLERS: Duration = Duration::from_secs(10);

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail, ensure};
 
 use crate::kube::Index;
-use events::select::Selection;
 use crate::view::counted;
+use events::select::Selection;
 
 /// More privileged pods than this are not started unasked.
 const MOST_NODES_BY_DEFAULT: usize = 20;

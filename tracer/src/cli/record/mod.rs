@@ -12,11 +12,11 @@ pub use self::recording::Recording;
 use super::args::Output;
 use super::{report, say};
 use engine::DEFAULT_TIMEOUT;
-use events::select::Selection;
 use events::recording::{
     Existing, Keep, Moved, RecorderOptions, SMALLEST_CAP, check_creatable, is_same_file,
     is_same_output, older_part,
 };
+use events::select::Selection;
 
 const STDOUT: &str = "-";
 
@@ -47,17 +47,7 @@ pub fn tell_of_move(Moved { from, to }: &Moved) {
 
 /// K, M and G are powers of 1024.
 fn size(text: &str) -> Result<u64, &'static str> {
-    let text = text.trim().to_ascii_lowercase();
-    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
-    let shift = match &text[number.len()..] {
-        "" | "b" => Some(0),
-        "k" | "kb" | "ki" | "kib" => Some(10),
-        "m" | "mb" | "mi" | "mib" => Some(20),
-        "g" | "gb" | "gi" | "gib" => Some(30),
-        _ => None,
-    };
-    let number = number.trim().parse::<f64>().ok().filter(|number| number.is_finite());
-    let bytes = number.zip(shift).map(|(number, shift)| (number * f64::from(1 << shift)) as u64);
+    let bytes = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
     bytes.filter(|&bytes| bytes >= SMALLEST_CAP).ok_or("give a size of 64K or more, such as 50M")
 }
 

@@ -7,11 +7,12 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::{STDOUT, tell_of_move};
-use engine::{Placement, Update};
-use events::select::Selection;
-use events::trip::Role;
-use events::{Entry, Record};
+use crate::cli::sink::Sink;
+use crate::view::Summary;
+use engine::{Placement, Role, Update};
 use events::recording::{Keep, Membership, Recorder, RecorderOptions, is_same_output};
+use events::select::Selection;
+use events::{Entry, Record};
 
 pub struct Recording {
     recorder: Recorder,
@@ -50,8 +51,11 @@ impl Recording {
     pub fn takes_stdout(&self) -> bool {
         self.takes_stdout
     }
+}
 
-    pub fn push(&mut self, mut entry: Entry, placement: Option<Placement>) -> Result<()> {
+impl Sink for Recording {
+    fn entry(&mut self, entry: &Entry, placement: Option<Placement>) -> Result<()> {
+        let mut entry = entry.clone();
         // So that reading the file with no options shows what this run shows.
         if let Record::Start(start) = &mut entry.record {
             let is_narrowed = !self.selection.is_default() && self.selection != start.selection;
@@ -74,7 +78,7 @@ impl Recording {
         self.recorder.push(entry, membership).with_context(|| cannot_write(&self.path))
     }
 
-    pub fn take(&mut self, update: &Update) -> Result<()> {
+    fn update(&mut self, update: &Update) -> Result<()> {
         if let Update::Early(report) | Update::Final(report) = update
             && let Some(finding) = report.findings.first()
         {
@@ -103,7 +107,7 @@ impl Recording {
         .with_context(|| cannot_write(&self.path))
     }
 
-    pub fn finish(self) -> Result<()> {
+    fn finish(self: Box<Self>, _: &Summary) -> Result<()> {
         self.recorder.finish().with_context(|| cannot_write(&self.path))
     }
 }

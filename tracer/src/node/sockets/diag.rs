@@ -6,10 +6,10 @@ use std::net::{IpAddr, SocketAddr};
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
 use super::Found;
+use crate::node::rtnetlink::{family, field, u32_at};
 use events::Protocol;
 use events::socket::Socket;
 use netlink::{Attributes, DUMP, Netlink};
-use crate::node::rtnetlink::{family, field, u32_at};
 
 // From linux/sock_diag.h and linux/inet_diag.h.
 const SOCK_DIAG_BY_FAMILY: u16 = 20;

@@ -6,6 +6,8 @@
 mod diag;
 mod proc_net;
 
+pub use proc_net::port_use;
+
 use std::io;
 
 use super::modules::is_in_kernel;

@@ -1,16 +1,15 @@
-//! Sockets from /proc/net. It has no limits, no IPV6_V6ONLY, and drops for UDP only.
+//! Sockets from /proc/net, which gives no limits, drops or IPV6_V6ONLY.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io;
 use std::net::SocketAddr;
 
-use super::Found;
 use events::Protocol;
+use events::fact::PortUse;
 use events::socket::Socket;
-use crate::node::rtnetlink::parse_address;
+use procfs::net::{TcpNetEntries, TcpState, UdpNetEntries};
+use procfs::{FromReadSI, ProcError, current_system_info};
 
-const SYN_RECV: &str = "03";
-const TIME_WAIT: &str = "06";
+use super::Found;
 
 pub fn list(
     protocol: Protocol,
@@ -18,47 +17,54 @@ pub fn list(
     is_wanted: impl Fn(&Socket) -> bool,
 ) -> io::Result<Vec<Found>> {
     let path = format!("/proc/thread-self/net/{protocol}{}", if ipv6 { "6" } else { "" });
-    let file = match File::open(path) {
-        Err(error) if ipv6 && error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
-        file => file?,
+    let canonical = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
+    let found = |local, peer, queued, inode| {
+        let (local, peer) = (canonical(local), Some(canonical(peer)).filter(|it| it.port() != 0));
+        let (limit, drops) = (0, 0);
+        (
+            Socket { protocol, local, peer, ipv6_only: false, queued, limit, drops, owner: None },
+            inode,
+        )
     };
-    let mut found = Vec::new();
-    for line in BufReader::with_capacity(1 << 16, file).lines() {
-        found.extend(socket(protocol, &line?).filter(|(socket, _)| is_wanted(socket)));
+    let read: Result<Vec<Found>, _> = match protocol {
+        Protocol::Tcp => TcpNetEntries::from_file(path, current_system_info()).map(|all| {
+            let whole = all
+                .0
+                .iter()
+                .filter(|it| !matches!(it.state, TcpState::SynRecv | TcpState::TimeWait));
+            whole
+                .map(|it| found(it.local_address, it.remote_address, it.rx_queue, it.inode))
+                .collect()
+        }),
+        _ => UdpNetEntries::from_file(path, current_system_info()).map(|all| {
+            all.0
+                .iter()
+                .map(|it| found(it.local_address, it.remote_address, it.rx_queue, it.inode))
+                .collect()
+        }),
+    };
+    match read {
+        Err(ProcError::NotFound(_)) if ipv6 => Ok(Vec::new()),
+        read => {
+            Ok(read.map_err(io::Error::other)?.into_iter().filter(|it| is_wanted(&it.0)).collect())
+        }
     }
-    Ok(found)
 }
 
-fn socket(protocol: Protocol, line: &str) -> Option<Found> {
-    let columns: Vec<&str> = line.split_whitespace().collect();
-    let &[_, local, peer, state, queues, _, _, _, _, inode, ..] = columns.as_slice() else {
-        return None;
+pub fn port_use(peer: SocketAddr) -> io::Result<PortUse> {
+    let read = |name| {
+        TcpNetEntries::from_file(format!("/proc/thread-self/net/{name}"), current_system_info())
     };
-    if matches!(state, SYN_RECV | TIME_WAIT) {
-        return None;
+    let (four, six) = (read("tcp").map_err(io::Error::other)?.0, read("tcp6").map(|it| it.0));
+    let mut used = PortUse::default();
+    for it in four.iter().chain(six.iter().flatten()) {
+        if (it.remote_address.ip().to_canonical(), it.remote_address.port())
+            == (peer.ip(), peer.port())
+        {
+            *if it.state == TcpState::TimeWait { &mut used.time_wait } else { &mut used.open } += 1;
+        }
     }
-    let socket = Socket {
-        protocol,
-        local: end(local)?,
-        peer: Some(end(peer)?).filter(|peer| peer.port() != 0),
-        ipv6_only: false,
-        queued: u32::from_str_radix(queues.split_once(':')?.1, 16).ok()?,
-        limit: 0,
-        drops: if protocol == Protocol::Udp { columns.last()?.parse().ok()? } else { 0 },
-        owner: None,
-    };
-    Some((socket, inode.parse().ok()?))
-}
-
-/// The address is printed as 32-bit words in the machine's byte order.
-fn end(text: &str) -> Option<SocketAddr> {
-    let (address, port) = text.split_once(':')?;
-    let mut octets = Vec::with_capacity(16);
-    for start in (0..address.len()).step_by(8) {
-        octets.extend(u32::from_str_radix(address.get(start..start + 8)?, 16).ok()?.to_ne_bytes());
-    }
-    let address = parse_address(&octets)?.to_canonical();
-    Some(SocketAddr::new(address, u16::from_str_radix(port, 16).ok()?))
+    Ok(used)
 }
 
 #[cfg(test)]
@@ -86,13 +92,5 @@ mod tests {
         let sockets = on_port(Protocol::Tcp, listener.local_addr().unwrap());
         let peers: Vec<_> = sockets.iter().map(|socket| socket.peer).collect();
         assert_eq!(peers, [None, client.local_addr().ok()]);
-    }
-
-    #[test]
-    #[cfg(target_endian = "little")]
-    fn ipv6_and_mapped_addresses_are_read() {
-        assert_eq!(end("000000FD000000000000000002000000:0035"), "[fd00::2]:53".parse().ok());
-        assert_eq!(end("0000000000000000FFFF00000100007F:0050"), "127.0.0.1:80".parse().ok());
-        assert_eq!(end("local_address"), None);
     }
 }

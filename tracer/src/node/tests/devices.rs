@@ -19,13 +19,13 @@ fn bridges_and_their_ports_are_described() {
     let (bridge, port) = (sandbox.link("br7"), sandbox.link("port"));
     let addresses: Vec<_> = bridge.addresses.iter().map(ToString::to_string).collect();
     assert_eq!(addresses, ["10.7.0.1/24", "10.8.0.1/32", "fd07::1/64"]);
-    assert_eq!((&*bridge.kind, bridge.up, bridge.hairpin), ("bridge", false, None));
+    assert_eq!((bridge.kind.name(), bridge.up, bridge.hairpin), ("bridge", false, None));
     assert_eq!((bridge.calls_iptables, bridge.calls_ip6tables), (false, true));
     assert_eq!((port.master, port.hairpin, port.mtu), (Some(bridge.index), Some(true), 1400));
     assert_eq!((port.up, port.carrier, port.promiscuous, port.has_xdp), (true, false, true, false));
     assert_eq!(port.mac, Some(Mac([2, 0, 0, 0, 0, 7])));
-    assert_eq!(sandbox.link("b\u{fffd}").kind, "veth");
-    assert_eq!(sandbox.link("lo").kind, "loopback");
+    assert_eq!(sandbox.link("b\u{fffd}").kind.name(), "veth");
+    assert_eq!(sandbox.link("lo").kind.name(), "loopback");
 }
 
 #[test]

@@ -3,8 +3,8 @@ use std::os::unix::fs::MetadataExt;
 use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
-use events::{Answer, Query};
 use crate::node::Namespaces;
+use events::{Answer, Query};
 
 use super::sandbox::{Sandbox, ask};
 
@@ -80,7 +80,8 @@ fn a_namespace_made_later_is_found_by_name_or_by_its_process() {
 
     let mut child = resident(&sandbox);
     drop(sandbox);
-    all.refresh();
+    // A search for one namespace is not repeated at once.
+    std::thread::sleep(std::time::Duration::from_millis(600));
     assert_eq!(all.enter(netns, current).unwrap(), netns);
     child.wait().unwrap();
 }
@@ -91,7 +92,7 @@ fn a_deleted_namespace_is_not_kept_alive() {
     let pod = Sandbox::new("");
     let node = Sandbox::new(&format!("ip link add port type veth peer eth0 netns {}", pod.name));
     let (namespaces, netns) = (pod.namespaces.clone(), pod.netns);
-    assert_eq!(pod.link("eth0").kind, "veth");
+    assert_eq!(pod.link("eth0").kind.name(), "veth");
     drop(pod);
 
     let deadline = Instant::now() + Duration::from_secs(30);

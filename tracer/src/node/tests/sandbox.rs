@@ -4,9 +4,9 @@ use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use crate::node::{Namespaces, Node};
 use events::link::{Link, Namespace};
 use events::{Answer, Query};
-use crate::node::{Namespaces, Node};
 
 /// Asks a query of a sandbox, and unwraps the answer of the same name.
 macro_rules! ask {

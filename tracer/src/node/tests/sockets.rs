@@ -2,8 +2,8 @@ use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::process::Command;
 
-use nix::sys::socket::{Backlog, getsockopt, listen, setsockopt, sockopt};
 use events::Protocol;
+use nix::sys::socket::{Backlog, getsockopt, listen, setsockopt, sockopt};
 
 use super::sandbox::{Sandbox, ask};
 

@@ -7,9 +7,9 @@ use maud::{Markup, html};
 
 use super::flow::{self, end, target};
 use super::{text, verdict};
-use engine::report::{Report, Verdict};
 use crate::view::summary::Blame;
 use crate::view::{Summary, counted};
+use engine::report::{Report, Verdict};
 
 const MOST_TARGETS: usize = 10;
 const MOST_BACKENDS: usize = 8;

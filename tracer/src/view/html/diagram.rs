@@ -10,9 +10,9 @@ use maud::{Markup, html};
 use super::flow::address;
 use super::lanes::{Lanes, is_arrival};
 use super::text;
-use events::Protocol;
-use engine::report::{Report, Step, StepKind};
 use crate::view::counted;
+use engine::report::{Report, Step, StepKind};
+use events::Protocol;
 
 /// Of a longer flow, the packets around its fault are shown as well.
 const FIRST_PACKETS: usize = 8;

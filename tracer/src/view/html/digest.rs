@@ -27,7 +27,7 @@ impl Digest {
     /// Takes every entry of the stream.
     pub fn note(&mut self, entry: &Entry) {
         match &entry.record {
-            Record::Observation(_) | Record::Fact(_) | Record::Loss(_) => return,
+            Record::Observation(_) | Record::Call(_) | Record::Fact(_) | Record::Loss(_) => return,
             Record::Start(start) => _ = self.nodes.insert(entry.node, (**start).clone()),
             Record::Tick | Record::End => {}
         }

@@ -6,8 +6,9 @@ use maud::{Markup, html};
 
 use super::diagram::diagram;
 use super::{prose, text, verdict};
-use events::Protocol;
+use crate::view::doubts::{is_open, open_questions, ruled_out};
 use engine::report::{Finding, Report};
+use events::Protocol;
 
 pub fn flow(report: &Report, open: bool) -> Markup {
     let protocol = report.protocol;
@@ -45,7 +46,9 @@ pub fn flow(report: &Report, open: bool) -> Markup {
 
 pub fn advice(finding: &Finding, with_evidence: bool) -> Markup {
     // The first line only names the flow, as the heading has.
-    let evidence = finding.evidence.get(1..).unwrap_or_default();
+    let evidence: Vec<_> =
+        finding.evidence.iter().skip(1).filter(|it| !is_open(finding, it)).collect();
+    let open = open_questions(finding);
     html! {
         dl {
             dt { "Why" }
@@ -53,6 +56,14 @@ pub fn advice(finding: &Finding, with_evidence: bool) -> Markup {
             @if with_evidence && !evidence.is_empty() {
                 dt { "Evidence" }
                 dd { ul { @for line in evidence { li { (prose(line)) } } } }
+            }
+            @if with_evidence && !open.is_empty() {
+                dt { "Open" }
+                dd { ul { @for line in &open { li { (prose(line)) } } } }
+            }
+            @if let Some(line) = ruled_out(finding).filter(|_| with_evidence) {
+                dt { "Not" }
+                dd { (prose(&line)) }
             }
             dt { "Fix" }
             dd {

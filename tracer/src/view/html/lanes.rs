@@ -1,6 +1,8 @@
 //! Sorts a flow's steps into lanes: its two ends, and each node, bridge and tunnel between.
 
 use engine::report::{Report, Step, StepKind};
+use events::kernel::LinkKind;
+use events::kernel::Subsystem;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Part<'a> {
@@ -111,7 +113,8 @@ fn name(step: &Step) -> &str {
 fn part<'a>(steps: &'a [Step], passage: &'a [Step], index: usize) -> Part<'a> {
     let step = &passage[index];
     let is_tunnel = |step: &Step, event| {
-        step.event == event && matches!(step.device_kind.as_str(), "vxlan" | "geneve" | "ipip")
+        step.event == event
+            && matches!(step.device_kind, LinkKind::Vxlan | LinkKind::Geneve | LinkKind::Ipip)
     };
     // The outer packet's steps belong to the tunnel too.
     let entered = passage[..=index].iter().rfind(|earlier| is_tunnel(earlier, StepKind::Out));
@@ -119,8 +122,9 @@ fn part<'a>(steps: &'a [Step], passage: &'a [Step], index: usize) -> Part<'a> {
     if let Some(tunnel) = entered.or(left) {
         return Part::Tunnel(&tunnel.device);
     }
-    let in_bridge_code = step.function.as_ref().is_some_and(|function| function.starts_with("br_"));
-    let bridge = match (step.event, step.device_kind == "bridge") {
+    let in_bridge_code =
+        step.function.as_ref().is_some_and(|function| function.subsystem == Subsystem::Bridge);
+    let bridge = match (step.event, step.device_kind == LinkKind::Bridge) {
         // Coming in on the bridge itself, the packet has left it for the node.
         (StepKind::In, true) => None,
         (StepKind::Out | StepKind::Bridged | StepKind::Flooded, true) => Some(step),
@@ -141,10 +145,10 @@ fn bridge_of<'a>(steps: &'a [Step], port: &Step) -> Option<&'a Step> {
     let mut pairs = hops.clone().zip(hops.skip(1)).filter(|(a, b)| a.packet == b.packet);
     pairs.find_map(|(from, to)| match (from.event, to.event) {
         (StepKind::In, StepKind::In | StepKind::Bridged) if from.device == port.device => {
-            (to.device_kind == "bridge").then_some(to)
+            (to.device_kind == LinkKind::Bridge).then_some(to)
         }
         (StepKind::Out | StepKind::Bridged, StepKind::Out) if to.device == port.device => {
-            (from.device_kind == "bridge").then_some(from)
+            (from.device_kind == LinkKind::Bridge).then_some(from)
         }
         _ => None,
     })

@@ -6,11 +6,11 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::digest::Digest;
 use super::{causes, flow, text, verdict};
-use events::blind_spot::BlindSpot;
-use engine::report::{Report, Verdict};
-use events::{Start, Timestamp};
 use crate::view::summary::Counts;
 use crate::view::{Summary, clock, counted};
+use engine::report::{Report, Verdict};
+use events::blind_spot::BlindSpot;
+use events::{Start, Timestamp};
 
 const WORST_FIRST: [Verdict; 4] =
     [Verdict::Failed, Verdict::Degraded, Verdict::Unknown, Verdict::Ok];

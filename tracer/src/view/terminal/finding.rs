@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use super::one_line::{self, Detail};
 use super::page::{BOLD, FAINT, Page, length, verdict_style};
 use super::timeline;
+use crate::view::doubts::{is_open, open_questions, ruled_out};
 use engine::report::{Finding, Report};
 use events::text::printable;
 
@@ -53,9 +54,18 @@ fn reasoning(out: &mut dyn Write, page: Page, finding: &Finding) -> io::Result<(
     let label = |text: &str| page.paint(BOLD, format!("{text:MARGIN$}"));
     page.wrap(out, &label("Why"), MARGIN, &finding.summary)?;
     // The first line of evidence only names the flow, as the heading has.
-    for (number, line) in finding.evidence.iter().skip(1).enumerate() {
+    for (number, line) in
+        finding.evidence.iter().skip(1).filter(|it| !is_open(finding, it)).enumerate()
+    {
         let lead = format!("{}- ", label(if number == 0 { "Seen" } else { "" }));
         page.wrap_styled(out, &lead, MARGIN + 2, line, FAINT)?;
+    }
+    for (number, line) in open_questions(finding).iter().enumerate() {
+        let lead = format!("{}- ", label(if number == 0 { "Open" } else { "" }));
+        page.wrap(out, &lead, MARGIN + 2, line)?;
+    }
+    if let Some(line) = ruled_out(finding) {
+        page.wrap_styled(out, &label("Not"), MARGIN, &line, FAINT)?;
     }
     page.wrap(out, &label("Fix"), MARGIN, &finding.fix)?;
     for command in &finding.commands {

@@ -1,7 +1,7 @@
 //! Results for a person: the verdict first, and one line for whatever is not news.
 
-mod one_line;
 mod finding;
+mod one_line;
 pub mod page;
 mod timeline;
 mod totals;
@@ -13,9 +13,9 @@ use foldhash::{HashMap, HashSet};
 pub use page::Page;
 
 use super::{Summary, View};
-use events::Start;
 use engine::FlowId;
 use engine::report::{Report, Verdict};
+use events::Start;
 
 /// A scan would otherwise fill the screen with one explanation for each port.
 const MOST_OF_A_CAUSE: u32 = 20;

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::page::{Page, length, verdict_style};
-use events::Protocol;
 use engine::report::{Report, Verdict};
+use events::Protocol;
 use events::text::{printable, push_address};
 
 /// What a line leaves out to fit, the least first.

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::one_line::span;
 use super::page::Page;
-use events::Protocol;
 use crate::view::search_path::Waste;
 use crate::view::summary::{Blame, Share};
 use crate::view::{Summary, counted};
+use events::Protocol;
 
 const MOST_LINES: usize = 20;
 const MOST_BACKENDS: usize = 4;

@@ -1,17 +1,20 @@
 //! The packet left a node for the network, and was not seen again.
 
-use std::net::IpAddr;
 use std::time::Duration;
 
-use ipnet::IpNet;
+use events::cluster::Holder;
+use events::rule::Action;
+use events::{Answer, Query};
 
 use super::checksum::{Offloading, TURN_OFF, contrasts, offloading};
 use super::prelude::*;
 use super::service::near_services;
 use crate::track::Selector;
-use events::NodeId;
 use crate::track::flow::Flow;
+use events::NodeId;
 use events::rule::ServicePort;
+
+pub static CAUSES: &[&Cause] = &[&NOT_MASQUERADED, &LOST_BETWEEN_NODES, &LEFT_NODE_UNANSWERED];
 
 /// No network holds a packet for longer.
 const CROSSING: Duration = Duration::from_millis(500);
@@ -66,8 +69,9 @@ fn addressee(case: &Case, sent: &Sighting) -> Option<Peer> {
     let has_address = |link: &Link| link.addresses.iter().any(|net| net.addr() == dst);
     let has_mac =
         |link: &Link| link.mac.is_some() && link.mac == sent.seen.ethernet.map(|frame| frame.dst);
-    let has_pod =
-        |link: &Link| link.kind == "bridge" && link.addresses.iter().any(|net| net.contains(&dst));
+    let has_pod = |link: &Link| {
+        link.kind == LinkKind::Bridge && link.addresses.iter().any(|net| net.contains(&dst))
+    };
     let here = sent.place();
     let owner = case.elsewhere(here, has_address).or_else(|| case.elsewhere(here, has_mac));
     let is_routed_away =
@@ -80,31 +84,34 @@ fn addressee(case: &Case, sent: &Sighting) -> Option<Peer> {
     let opposite =
         case.flow.trips_of(case.trip.role.opposite()).find(|trip| trip.first().node != sent.node);
     let earlier = || {
-        let mut others = case.history.beside(case.flow);
-        others.find_map(|other| {
-            let went_there = other.tunnel.map_or(other.sent.dst.ip(), |(_, peer)| peer) == dst;
-            let nodes = other.seen_by.filter(|nodes| went_there && nodes.contains(&sent.node))?;
+        let went_there = |other: &crate::explain::FlowSummary| {
+            other.tunnel.map_or(other.sent.dst.ip(), |(_, peer)| peer) == dst
+        };
+        case.history.working(went_there).into_iter().find_map(|other| {
+            let nodes = other.seen_by.filter(|nodes| nodes.contains(&sent.node))?;
             nodes.into_iter().find(|&node| node != sent.node)
         })
     };
     Some(Peer { node: opposite.map(|trip| trip.first().node).or_else(earlier)?, place: None })
 }
 
-pub const LOST_BETWEEN_NODES: Cause = Cause {
+pub static LOST_BETWEEN_NODES: Cause = Cause {
     name: "lost-between-nodes",
     title: "the packet left one node and never reached the other",
+    family: Family::Beyond,
     happens: "The network between the nodes, or a card, swallowed it: a security group without the \
               tunnel's port, a source check on pod addresses, or broken checksum offload.",
     evidence: "Both nodes were recording. One saw the packet leave for the other, which saw nothing. \
-               It is proven once packets that both saw have aligned their clocks.",
+               What took it is not known, so it is never proven.",
     remedy: "Check the filters between the nodes. If ping passes through the same tunnel, turn the \
              tunnel device's checksum offload off.",
-    diagnose: lost_between_nodes,
+    acts: Describes.on(&[Unanswered]),
+    explain: lost_between_nodes,
 };
 
 fn lost_between_nodes(case: &Case) -> Option<Explanation> {
     let last = case.last();
-    let is_plain_silence = last.is_plain() && case.kind == BreakKind::Unanswered;
+    let is_plain_silence = last.is_plain() && case.kind == Unanswered;
     let sent = case.silent_exit().or(is_plain_silence.then_some(last))?;
     let peer = recording_peer(case, sent)?;
     let name = |node, place: Option<Place>| match place
@@ -123,18 +130,19 @@ fn lost_between_nodes(case: &Case) -> Option<Explanation> {
         case.packet(sent),
         case.at(sent)
     );
-    let passed =
-        sent.tunnel().map(|_| contrasts(case, sent).collect::<Vec<_>>()).unwrap_or_default();
-    let found = Explanation::new(
-        peer.place.is_some() && is_aligned,
-        format!("lost between {from} and {to}"),
-        summary,
-    )
-    .because(case.attempts())
-    .and(
-        (!is_aligned)
-            .then(|| "no packet was seen by both nodes, so their clocks are taken on trust".into()),
-    );
+    let passed = sent.tunnel().map(|_| contrasts(case, sent)).unwrap_or_default();
+    let found = Explanation::new(format!("lost between {from} and {to}"), summary)
+        .seen(sent, case.attempts())
+        .assuming_if(
+            peer.place.is_none(),
+            format!("it is taken to be for {to} only because that node answered other packets"),
+            format!("check that {to} has {}", sent.outer_tuple().dst.ip()),
+        )
+        .assuming_if(
+            !is_aligned,
+            "no packet was seen by both nodes, so their clocks are taken on trust",
+            "record again, with a ping between the nodes",
+        );
     let Some(tunnel) = sent.tunnel() else {
         return Some(found.fix(format!(
             "check that the network carries packets from {}: security groups, source and destination checks, and its routes",
@@ -160,24 +168,27 @@ fn lost_between_nodes(case: &Case) -> Option<Explanation> {
     })
 }
 
-pub const NOT_MASQUERADED: Cause = Cause {
+pub static NOT_MASQUERADED: Cause = Cause {
     name: "pod-address-not-masqueraded",
     title: "the request left the cluster with a pod's address as its source",
+    family: Family::Routing,
     happens: "Outside the cluster nothing has a route to pod addresses, so a node must masquerade \
               what its pods send there.",
     evidence: "A pod's request left by the uplink, unchanged, for an address outside the pod network, \
                and nothing came back. Some networks do route pod addresses, so it is only likely.",
     remedy: "Turn on the CNI's masquerading (ipMasq, natOutgoing, ip-masq-agent), or give the network \
              a route to the pods.",
-    diagnose: not_masqueraded,
+    acts: Diverts.on(LOST).effect_of(&[
+        &super::service::RULES_MISSING,
+        &super::service::REQUEST_UNTRACKED,
+        &super::entry::PREDATES_SERVICE,
+    ]),
+    explain: not_masqueraded,
 };
 
-/// A guess at the cluster's pod network, from one pod's address.
-fn is_pod_network(pod: IpAddr, other: IpAddr) -> bool {
-    IpNet::new(pod, if pod.is_ipv4() { 14 } else { 48 }).is_ok_and(|net| net.contains(&other))
-}
-
 fn not_masqueraded(case: &Case) -> Option<Explanation> {
+    require(case.is_opening() && case.flow.backend().is_none())?;
+    require(case.drop().is_none() || case.routing_drop().is_some())?;
     let sent = case.exit_from(*case.nodes_passed().first()?)?;
     require(sent.tunnel().is_none() && case.is_from_pod(sent))?;
     let end = case.last();
@@ -187,17 +198,16 @@ fn not_masqueraded(case: &Case) -> Option<Explanation> {
             .is_some_and(|back| back.error.is_some())
         && case
             .route(end.place(), sent.tuple().dst.ip(), 0)
-            .is_some_and(|onward| onward.error.is_none())
-        && (case.drop().is_none() || case.routing_drop().is_some());
+            .is_some_and(|onward| onward.error.is_none());
     let is_silent = end.place() == sent.place() && case.silent_exit().is_some();
     require(has_no_way_back || is_silent && recording_peer(case, sent).is_none())?;
     let (src, dst) = (sent.tuple().src.ip(), sent.tuple().dst.ip());
-    require(
-        case.is_opening() && case.flow.backend().is_none() && src == case.flow.asked().src.ip(),
-    )?;
+    require(src == case.flow.asked().src.ip())?;
     let uplink = case.namespace(sent.place())?.ip_link(sent.seen.device.index)?;
     let is_on_link = |address| uplink.addresses.iter().any(|net| net.contains(&address));
-    require(!is_on_link(src) && (is_on_link(dst) || !is_pod_network(src, dst)))?;
+    require(!is_on_link(src))?;
+    let holder = case.facts.of_cluster(Query::Holder { address: dst, port: None });
+    require(!matches!(holder, Some(Answer::Holder(Some(Holder::Pod(_) | Holder::Service(_))))))?;
     // A route of its own through a gateway leads to another node's pods.
     let route = case.route(sent.place(), dst, sent.seen.mark)?;
     require(
@@ -210,13 +220,16 @@ fn not_masqueraded(case: &Case) -> Option<Explanation> {
     }))?;
     let shows_pods_routed = |other: &crate::explain::FlowSummary| {
         let (from, to) = (other.sent.src.ip(), other.sent.dst.ip());
-        let is_outward = !is_pod_network(src, to) && case.local_owner(sent.place(), to).is_none();
-        other.was_answered
-            && from == other.asked.src.ip()
-            && is_pod_network(src, from)
-            && (to == dst || is_outward)
+        let is_local_pods =
+            |way: &crate::explain::Passage| way.place == sent.place() && way.came.is_some();
+        let left_alike = other
+            .way
+            .iter()
+            .filter(|it| is_local_pods(it))
+            .any(|it| it.out == Some(sent.seen.device.index));
+        from == other.asked.src.ip() && left_alike && to == dst
     };
-    require(!case.history.beside(case.flow).any(shows_pods_routed))?;
+    require(case.history.working(shows_pods_routed).is_empty())?;
     let summary = format!(
         "{} left {} with the pod's own address, not masqueraded, and nothing came back. {}",
         case.packet(sent),
@@ -226,31 +239,47 @@ fn not_masqueraded(case: &Case) -> Option<Explanation> {
             false => format!("{dst} may have no route to {src}"),
         }
     );
-    let found = Explanation::new(has_no_way_back, format!("left {} unmasqueraded", uplink.name), summary)
-        .because(format!("it took {}", super::routing::describe(case, sent.place(), route)))
+    let found = Explanation::new(format!("left {} unmasqueraded", uplink.name), summary)
+        .seen(sent, format!("it took {}", super::routing::describe(case, sent.place(), route)))
+        .assuming_if(
+            !has_no_way_back,
+            "some networks do route pod addresses, and it may have been lost for another reason",
+            format!("ask {dst} from the node itself, whose address needs no masquerade"),
+        )
         .because(format!("{} has {}", uplink.name, list(&uplink.addresses)));
+    if let Some(rule) = case.aside(|| rules::for_traffic_to_nowhere(case, sent, Action::Snat)) {
+        let found = found.adding(format!(
+            "the pod's other traffic is masqueraded by {}, but {dst} is exempt, as if it were in the pod range",
+            rules::name(rule)
+        ));
+        return Some(found.blaming(case, sent, rule).fix(format!(
+            "if {dst} is no pod, the pod range overlaps the site's network: narrow that range, or masquerade what goes to this address"
+        )));
+    }
     Some(found.fix(format!(
         "turn on the CNI's masquerading for traffic that leaves the cluster. If the network does route pod addresses, trace next on {dst}. If that is a Service address, the node lacks its rules: pass --service-cidr to check"
     )))
 }
 
-pub const LEFT_NODE_UNANSWERED: Cause = Cause {
+pub static LEFT_NODE_UNANSWERED: Cause = Cause {
     name: "left-node-unanswered",
     title: "the packet left this node, and nothing came back",
+    family: Family::Beyond,
     happens: "This node did its part. The fault is in the network or on the other host.",
     evidence: "The packet was last seen going out of the uplink. The finding says to whom.",
     remedy: "Record on the other host too, and give both files to `svctrace read`; `svctrace \
              cluster` does both.",
-    diagnose: left_node_unanswered,
+    acts: Describes.on(&[Refused, Ignored, Unanswered]).effect_of(&[&LOST_BETWEEN_NODES]),
+    explain: left_node_unanswered,
 };
 
 fn left_node_unanswered(case: &Case) -> Option<Explanation> {
     let is_outer_refused =
-        |at: usize| case.flow.trips[at].error().is_some_and(|it| it.quoted.tunnel.is_some());
+        case.refused_by.and_then(Trip::error).is_some_and(|it| it.quoted.tunnel.is_some());
     let outcome = match case.kind {
-        BreakKind::Unanswered => "nothing came back",
-        BreakKind::Ignored => "it was acknowledged, but no answer came back",
-        BreakKind::Refused(at) if is_outer_refused(at) => "the peer turned the outer packet away",
+        Unanswered => "nothing came back",
+        Ignored => "it was acknowledged, but no answer came back",
+        Refused if is_outer_refused => "the peer turned the outer packet away",
         _ => return None,
     };
     let sent = case.exit_from(case.last().place())?;
@@ -266,23 +295,13 @@ fn left_node_unanswered(case: &Case) -> Option<Explanation> {
         && case.is_request()
         && sent.tuple().src == case.flow.asked().src;
     let summary = format!("{} left {}, and {outcome}", case.packet(sent), case.at(sent));
-    let found = Explanation::likely(format!("left by {}, unanswered", sent.seen.device.name), summary)
+    let found = Explanation::new(format!("left by {}, unanswered", sent.seen.device.name), summary)
         .because(case.attempts())
         .and(route.map(|route| format!("it took {}", super::routing::describe(case, place, route))))
         .and(case.refusal())
         .and(offloading(case).into_iter().flat_map(|it| it.evidence))
         .and(near.map(|near| format!("the node has no rules for this address, but has for the Services {near}; if it is a Service's too, pass --service-cidr")))
         .and(is_unmasked.then(|| "it was translated without a masquerade, so its reply may go round this node".into()));
-    let is_on_link = |link: &&Link| !link.up && link.addresses.iter().any(|it| it.contains(&next));
-    if let Some(link) = case.namespace(place)?.links.iter().find(is_on_link)
-        && route.is_some_and(|route| route.prefix.is_some_and(|it| it.prefix_len() == 0))
-    {
-        let name = &link.name;
-        let found = found.because(format!(
-            "{next} is in the subnet of {name}, which is down and so has no route"
-        ));
-        return Some(found.fix(format!("find why {name} is down, if {next} should be behind it")));
-    }
     if let Some(port) = pinged_service(case, sent) {
         let found =
             found.because(format!("{next} is the address of {}", super::service::name(port)));
@@ -296,9 +315,14 @@ fn left_node_unanswered(case: &Case) -> Option<Explanation> {
     } else {
         ""
     };
-    Some(found.fix(format!(
-        "trace next on {next}: record there and here with -w, and give both files to `svctrace read`{contrast}"
-    )))
+    let traced = case.aside(|| case.holders(place, Sought::Address(next))?.pop());
+    Some(found.fix(match traced {
+        Some(holder) => format!("{next} is held by {holder}, which was traced and saw nothing: check the way between the two"),
+        None => format!(
+            "trace next on {next}: record there and here with -w, and give both files to `svctrace read`{contrast}. \
+             If it is beyond the cluster, check the security groups, network ACLs, NAT gateway and firewalls on the way"
+        ),
+    }))
 }
 
 /// A port of the Service whose address was pinged.

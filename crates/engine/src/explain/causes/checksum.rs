@@ -7,9 +7,18 @@ use crate::explain::FlowSummary;
 use events::observation::ChecksumState;
 use events::packet::{Checksum, verify_checksums};
 
+pub static CAUSES: &[&Cause] = &[&OUTER, &INNER, &OFFLOAD_SUSPECTED, &BAD];
+
 const FEATURE: &str = "tx-checksum-ip-generic";
 /// Flows further apart than this say nothing about each other.
 const CONTRAST_WITHIN: Duration = Duration::from_secs(120);
+
+/// A bad checksum makes a packet INVALID, which leads to drops and to replies that skip NAT.
+static DAMAGES: Acts = Diverts.on(&[WrongSource, Dropped, Corrupt, Unanswered]).leads_to(&[
+    &super::reply::BYPASSED_NAT_NODE,
+    &super::service::RULES_MISSING,
+    &super::entry::STALE,
+]);
 
 /// The sending side of the tunnel.
 pub struct Offloading {
@@ -19,6 +28,10 @@ pub struct Offloading {
 }
 
 pub fn offloading(case: &Case) -> Option<Offloading> {
+    case.aside(|| read_offloading(case))
+}
+
+fn read_offloading(case: &Case) -> Option<Offloading> {
     let (tunnel, sent) = case.tunnel_entrance()?;
     let (place, uplink) = (sent.place(), &sent.seen.device);
     let read = |device| ask!(case, place, Offload { netns: place.netns, device });
@@ -46,10 +59,10 @@ pub const TURN_OFF: &str = "turn checksum offload off on the sending tunnel devi
                             Calico, set featureDetectOverride to ChecksumOffloadBroken=true";
 
 /// The flows that were answered through the same tunnel at about the same time.
-pub fn contrasts<'a>(case: &Case<'a>, sent: &Sighting) -> impl Iterator<Item = &'a FlowSummary> + Clone {
+pub fn contrasts<'a>(case: &Case<'a>, sent: &Sighting) -> Vec<&'a FlowSummary> {
     let (ends, time) = (sent.outer_tuple(), sent.time);
-    case.history.beside(case.flow).filter(move |other| {
-        other.was_answered
+    case.history.working(|other| {
+        other.id != case.flow.id
             && other.tunnel == Some((ends.src.ip(), ends.dst.ip()))
             && (other.began - time).max(time - other.began) <= CONTRAST_WITHIN
     })
@@ -76,22 +89,32 @@ fn arrival<'a>(case: &Case<'a>, in_tunnel: bool) -> Option<(&'a Sighting, [Optio
 }
 
 /// The finding without its fix, if the packet's end is what a bad checksum leads to.
-fn arrived_bad(case: &Case, came: &Sighting, layer: &str, fault: Option<String>) -> Option<Explanation> {
-    let is_refused =
-        case.drop().is_some_and(|(_, drop)| drop.is("UDP_CSUM") || drop.is("TCP_CSUM"));
+fn arrived_bad(
+    case: &Case,
+    came: &Sighting,
+    layer: &str,
+    fault: Option<String>,
+) -> Option<Explanation> {
+    let is_refused = case.drop().is_some_and(|(_, drop)| {
+        drop.is(DropReason::UdpChecksum) || drop.is(DropReason::TcpChecksum)
+    });
     let invalid =
         case.drop().filter(|(at, drop)| drop.is_netfilter() && at.seen.tracking == Tracking::None);
-    let is_unusable =
-        matches!(case.kind, BreakKind::WrongSource | BreakKind::Corrupt | BreakKind::Unanswered);
-    require(is_refused || fault.is_some() && (invalid.is_some() || is_unusable))?;
-    let rule = invalid.and_then(|_| rules::behind_drop(case, case.trip)).and_then(rules::sole);
+    let is_unusable = matches!(case.kind, WrongSource | Corrupt | Unanswered);
+    let is_refused_there = is_refused && came.place() == case.last().place();
+    require(
+        is_refused_there || fault.is_some() && (is_refused || invalid.is_some() || is_unusable),
+    )?;
+    let rule = invalid
+        .and_then(|_| case.aside(|| rules::behind_drop(case, case.trip)))
+        .and_then(rules::sole);
     let effect = match (case.kind, rule) {
         (_, Some(rule)) => {
             format!("Conntrack called it INVALID, so {} dropped it", rules::name(rule))
         }
         _ if invalid.is_some() => "Conntrack called it INVALID, and netfilter dropped it".into(),
         _ if is_refused => format!("It was dropped for that {}", case.at(case.last())),
-        (BreakKind::WrongSource, _) => "Conntrack called it INVALID, so NAT was not undone".into(),
+        (WrongSource, _) => "Conntrack called it INVALID, so NAT was not undone".into(),
         _ => format!("Its receiver in {} discards such a packet", case.place(case.last().place())),
     };
     let summary = format!(
@@ -100,8 +123,12 @@ fn arrived_bad(case: &Case, came: &Sighting, layer: &str, fault: Option<String>)
         case.at(came)
     );
     let headline = format!("bad {layer}checksum from {}", came.outer_tuple().src.ip());
-    let found = Explanation::new(case.kind != BreakKind::Unanswered, headline, summary);
-    Some(found.and(fault.map(|fault| format!("the {layer}checksum field {fault}"))))
+    let words = fault.map_or_else(|| case.fate(), |it| format!("the {layer}checksum field {it}"));
+    Some(Explanation::new(headline, summary).seen(came, words).assuming_if(
+        case.kind == Unanswered,
+        "it was not seen to be discarded for that",
+        "watch the InCsumErrors counters of `nstat` there",
+    ))
 }
 
 fn bad_in_tunnel(case: &Case, is_outer: bool) -> Option<Explanation> {
@@ -118,17 +145,22 @@ fn bad_in_tunnel(case: &Case, is_outer: bool) -> Option<Explanation> {
     })
 }
 
-pub const BAD: Cause = Cause {
+pub static BAD: Cause = Cause {
     name: "bad-checksum",
     title: "the packet arrived with a bad TCP or UDP checksum, outside any tunnel",
+    family: Family::Other,
     happens: "The sender left the checksum to a card that did not finish it, or something on the \
               way changed the packet without correcting it.",
     evidence: "The kernel dropped it for that, or the checksum does not match the captured bytes. \
                A `ctstate INVALID` rule that did the dropping is named as the effect.",
     remedy: "Turn checksum offload off on the sender, and look for a program that rewrites packets.",
-    diagnose: |case| {
+    acts: DAMAGES.effect_of(&[&OUTER, &INNER]),
+    explain: |case| {
+        require(case.last().tunnel().is_none())?;
         let (came, [_, fault]) = arrival(case, false)?;
-        Some(arrived_bad(case, came, "", fault)?.fix(format!(
+        let found = arrived_bad(case, came, "", fault)?;
+        require(case.link(came)?.tunnel.is_none())?;
+        Some(found.fix(format!(
             "try `ethtool -K DEVICE tx off` on the sender, and look for a tc program or middlebox that rewrites packets before {}",
             came.seen.device.name
         )))
@@ -138,61 +170,71 @@ pub const BAD: Cause = Cause {
 const REMEDY: &str = "Run `ethtool -K DEVICE tx-checksum-ip-generic off` for the tunnel device on \
                               every node. For Calico, set ChecksumOffloadBroken=true.";
 
-pub const OUTER: Cause = Cause {
+pub static OUTER: Cause = Cause {
     name: "tunnel-outer-checksum",
     title: "the peer dropped the tunnel's outer packet for its checksum",
+    family: Family::Tunnel,
     happens: "The sender leaves the checksum for its card to finish, and the card, often a virtual \
               one, gets tunnelled packets wrong. Ping works, as its checksum is never offloaded.",
     evidence: "The outer packet arrived with a bad checksum and was dropped. With the sender's \
                recording too, the finding names its tunnel device, offload state and driver.",
     remedy: REMEDY,
-    diagnose: |case| bad_in_tunnel(case, true),
+    acts: DAMAGES,
+    explain: |case| bad_in_tunnel(case, true),
 };
 
-pub const INNER: Cause = Cause {
+pub static INNER: Cause = Cause {
     name: "tunnel-inner-checksum",
     title: "the packet came out of the tunnel with a bad checksum",
+    family: Family::Tunnel,
     happens: "As for tunnel-outer-checksum, but it is the inner checksum that the card leaves \
               unfinished. Conntrack calls the packet INVALID, or the pod drops it.",
     evidence: "The checksum was checked against the captured bytes on arrival. A `ctstate INVALID` \
                rule that did the dropping is named as the effect, not the cause.",
     remedy: REMEDY,
-    diagnose: |case| bad_in_tunnel(case, false),
+    acts: DAMAGES,
+    explain: |case| bad_in_tunnel(case, false),
 };
 
-pub const OFFLOAD_SUSPECTED: Cause = Cause {
+pub static OFFLOAD_SUSPECTED: Cause = Cause {
     name: "tunnel-offload-suspected",
     title: "ping crosses the tunnel, and packets with an offloaded checksum do not",
+    family: Family::Tunnel,
     happens: "The same fault as tunnel-outer-checksum or tunnel-inner-checksum, seen from the sender \
               alone. A filter on the other node that lets only ping through looks the same.",
     evidence: "The packet left with its checksum offloaded and got no answer, ping was answered \
                through the same tunnel, and no TCP or UDP was. It is never more than likely.",
     remedy: "Turn the offload off and try again, or record on the peer too for proof.",
-    diagnose: offload_suspected,
+    acts: Stops.on(&[Unanswered]),
+    explain: offload_suspected,
 };
 
 fn offload_suspected(case: &Case) -> Option<Explanation> {
-    let sent = case.silent_exit().filter(|at| at.tunnel().is_some())?;
     require(case.is_opening() && case.flow.protocol != Protocol::Icmp)?;
-    let Offloading { evidence, command } = offloading(case)?;
-    let mut answered = contrasts(case, sent);
-    require(answered.clone().all(|other| other.protocol == Protocol::Icmp))?;
-    let (ping, command) = (answered.next()?, command?);
+    let sent = case.last().tunnel().and_then(|_| case.silent_exit())?;
+    let answered = contrasts(case, sent);
+    let ping = answered.first()?;
+    require(answered.iter().all(|other| other.protocol == Protocol::Icmp))?;
+    // The peer would have seen a packet with a bad checksum.
+    require(super::beyond::recording_peer(case, sent).is_none())?;
+    let Offloading { evidence, command } = read_offloading(case)?;
+    let command = command?;
     let summary = format!(
         "{} left {} with its checksum offloaded, and nothing came back, while ping passes through the same tunnel",
         case.packet(sent),
         case.at(sent)
     );
     let headline = format!("checksum offload suspected on {}", case.tunnel_entrance()?.0.name);
-    let found = Explanation::likely(headline, summary)
+    let found = Explanation::new(headline, summary)
         .because(format!(
             "a ping to {} was answered, and its checksum is never offloaded",
             ping.sent.dst.ip()
         ))
         .and(evidence)
-        .fix(format!(
-            "{TURN_OFF}. For proof, record on {} too and read both files together",
-            sent.outer_tuple().dst.ip()
-        ));
+        .assuming(
+            "a filter on the way that lets only ping through looks the same",
+            format!("record on {} too, and read both files together", sent.outer_tuple().dst.ip()),
+        )
+        .fix(TURN_OFF);
     Some(found.run([command]))
 }

@@ -6,6 +6,14 @@ use super::prelude::*;
 use crate::locate::{is_answered, is_server_reset};
 use events::socket::Socket;
 
+pub static CAUSES: &[&Cause] = &[
+    &NOTHING_LISTENS,
+    &LISTENS_ON_LOCALHOST,
+    &RECEIVE_BUFFER_FULL,
+    &LISTEN_QUEUE_FULL,
+    &SERVER_SILENT,
+];
+
 /// Such as "0.0.0.0:53/udp of coredns (pid 812)".
 pub fn describe(socket: &Socket) -> String {
     let owner = socket.owner.as_ref().map(|it| format!(" of {} (pid {})", it.name, it.pid));
@@ -21,9 +29,21 @@ fn takes(socket: &Socket, protocol: Protocol, address: SocketAddr) -> bool {
         && (own == address.ip() || is_wildcard)
 }
 
+/// Something in that namespace would take the flow's opening.
+pub fn listens(case: &Case, place: Place, address: SocketAddr) -> bool {
+    let takes_it = |it: &Socket| it.peer.is_none() && takes(it, case.flow.protocol, address);
+    case.sockets(place, address.port()).is_some_and(|all| all.iter().any(takes_it))
+}
+
 /// The address of the socket that the packet is for, after any NAT in the socket's own namespace.
 fn destination(case: &Case, at: &Sighting) -> SocketAddr {
-    case.flow.unseen_translation(at).unwrap_or(at.tuple().dst)
+    // With no reply and no kprobe, only the rules tell, where they leave no choice.
+    let by_rules = || {
+        require(at.is_receive() && case.node_namespace(at.place()).is_some())?;
+        let port = case.service(at.place(), at.tuple().dst)?.port.as_ref()?;
+        if let [only] = &port.endpoints[..] { Some(only.address) } else { None }
+    };
+    case.flow.unseen_translation(at).or_else(|| case.aside(by_rules)).unwrap_or(at.tuple().dst)
 }
 
 /// The socket that the packet is for: a connected one before a listener.
@@ -53,15 +73,17 @@ fn unwanted<'a>(case: &Case<'a>) -> Option<(&'a Sighting, Vec<&'a Socket>)> {
     Some((at, listeners))
 }
 
-pub const NOTHING_LISTENS: Cause = Cause {
+pub static NOTHING_LISTENS: Cause = Cause {
     name: "nothing-listens",
     title: "nothing listens on the port that was asked for",
+    family: Family::Endpoint,
     happens: "The request reached the right host or pod, and no socket there has that port and \
               protocol. The targetPort is wrong, or the server is not running.",
     evidence: "The kernel found no socket for the packet. The finding lists what does listen there.",
     remedy: "Correct the targetPort or the server's port, or find why the server is down while its \
              pod counts as ready.",
-    diagnose: nothing_listens,
+    acts: Stops.on(&[Dropped]).effect_of(&[&LISTENS_ON_LOCALHOST]),
+    explain: nothing_listens,
 };
 
 /// Where the packet was going before the pod in which it died changed that.
@@ -90,10 +112,10 @@ fn nothing_listens(case: &Case) -> Option<Explanation> {
         "the request arrived in {}, where nothing listens on {dst}/{protocol}",
         case.place(at.place())
     );
-    let found = Explanation::proven(format!("nothing listens on {dst}/{protocol}"), summary)
+    let found = Explanation::new(format!("nothing listens on {dst}/{protocol}"), summary)
         .and(instead)
-        .and(super::kubernetes::target_port(case))
-        .because(case.fate());
+        .and(case.aside(|| super::kubernetes::target_port(case)))
+        .seen(at, case.fate());
     if let Some(asked) = diverted_in_pod(case, at).filter(|_| !is_there_now) {
         let found =
             found.because(format!("a NAT rule of that namespace sent it there from {asked}"));
@@ -108,15 +130,17 @@ fn nothing_listens(case: &Case) -> Option<Explanation> {
     }))
 }
 
-pub const LISTENS_ON_LOCALHOST: Cause = Cause {
+pub static LISTENS_ON_LOCALHOST: Cause = Cause {
     name: "listens-on-localhost",
     title: "the server listens on localhost only",
+    family: Family::Endpoint,
     happens: "The server is bound to 127.0.0.1 or ::1, so it works from inside its pod and through \
               `kubectl port-forward`, and from nowhere else.",
     evidence: "The kernel found no socket for the packet, and every listener on that port has a \
                loopback address.",
     remedy: "Bind the server to 0.0.0.0 or ::.",
-    diagnose: listens_on_localhost,
+    acts: Stops.on(&[Dropped]),
+    explain: listens_on_localhost,
 };
 
 fn listens_on_localhost(case: &Case) -> Option<Explanation> {
@@ -130,8 +154,8 @@ fn listens_on_localhost(case: &Case) -> Option<Explanation> {
         case.place(at.place()),
         list(listeners.iter().map(|it| describe(it)))
     );
-    let found = Explanation::proven(format!("port {} is open on localhost only", dst.port()), summary)
-        .because(case.fate());
+    let found = Explanation::new(format!("port {} is open on localhost only", dst.port()), summary)
+        .seen(at, case.fate());
     Some(found.fix(format!(
         "bind the server to {} instead",
         if dst.is_ipv4() { "0.0.0.0" } else { "::" }
@@ -145,26 +169,28 @@ fn delivery(case: &Case) -> Option<(u32, u32)> {
     })
 }
 
-pub const RECEIVE_BUFFER_FULL: Cause = Cause {
+pub static RECEIVE_BUFFER_FULL: Cause = Cause {
     name: "receive-buffer-full",
     title: "the UDP socket's receive buffer is full",
+    family: Family::Endpoint,
     happens: "The process reads more slowly than datagrams come: it is overloaded, throttled or stuck.",
     evidence: "The kernel dropped the datagram at the socket. The finding gives the socket, its \
                owner, and its use against its limit.",
     remedy: "Give the process more CPU or more replicas. A larger buffer helps only with bursts.",
-    diagnose: receive_buffer_full,
+    acts: Stops.on(&[Dropped, Unanswered]),
+    explain: receive_buffer_full,
 };
 
 fn receive_buffer_full(case: &Case) -> Option<Explanation> {
-    let (at, drop) = case
-        .drop()
-        .filter(|(at, _)| case.flow.protocol == Protocol::Udp && at.tunnel().is_none())?;
+    let (at, drop) = (case.last(), case.drop().map(|(_, drop)| drop));
+    require(case.flow.protocol == Protocol::Udp && at.tunnel().is_none())?;
     let seen = delivery(case);
+    let is_over_limit = seen.is_some_and(|(used, limit)| limit > 0 && used > limit);
     require(
-        drop.is("SOCKET_RCVBUFF")
-            || drop.is_unexplained() && seen.is_some_and(|(used, limit)| used > limit),
+        drop.is_some_and(|drop| drop.is(DropReason::ReceiveBuffer))
+            || is_over_limit && drop.is_none_or(|drop| drop.is_unexplained()),
     )?;
-    let socket = receiver(case, at, false);
+    let socket = case.aside(|| receiver(case, at, false));
     let usage = seen.or(socket.map(|it| (it.queued, it.limit))).map(|usage| match usage {
         (used, 0) => format!(": it holds {used} bytes"),
         (used, limit) => format!(": it holds {used} bytes, and its limit is {limit}"),
@@ -176,31 +202,38 @@ fn receive_buffer_full(case: &Case) -> Option<Explanation> {
         case.place(at.place()),
         usage.unwrap_or_default()
     );
-    let found = Explanation::proven("the socket's receive buffer is full", summary)
-        .because(format!("the kernel's account is {}", reasons::source(drop)))
-        .and(socket.map(|socket| format!("the socket has dropped {} datagrams", socket.drops)));
+    let found =
+        Explanation::new("the socket's receive buffer is full", summary).seen(at, case.fate()).and(
+            socket
+                .filter(|it| it.drops > 0)
+                .map(|socket| format!("the socket has dropped {} datagrams", socket.drops)),
+        );
     Some(found.fix(
         "find why the process does not read fast enough (CPU limit, load, a hang); for bursts, raise net.core.rmem_default",
     ))
 }
 
-pub const LISTEN_QUEUE_FULL: Cause = Cause {
+pub static LISTEN_QUEUE_FULL: Cause = Cause {
     name: "listen-queue-full",
     title: "the listener's queue of connections is full",
+    family: Family::Endpoint,
     happens: "The server does not accept connections as fast as they come. The kernel ignores further \
               ones, mostly without reporting a drop.",
     evidence: "The packet reached a listener that had more connections waiting than its backlog.",
     remedy: "Find why the server does not accept. For bursts, raise its backlog and net.core.somaxconn.",
-    diagnose: listen_queue_full,
+    acts: Stops.on(&[Dropped, Unanswered]),
+    explain: listen_queue_full,
 };
 
 fn listen_queue_full(case: &Case) -> Option<Explanation> {
     let at = case.last();
-    let has_overflowed = case.drop().is_some_and(|(_, drop)| drop.is("TCP_LISTEN_OVERFLOW"));
+    let has_overflowed = case.drop().is_some_and(|(_, drop)| drop.is(DropReason::ListenOverflow));
     require(case.is_request() && case.flow.protocol == Protocol::Tcp && case.flow.has_opening())?;
-    require(has_overflowed || case.kind == BreakKind::Unanswered && !at.is_transmit())?;
-    case.local_owner(at.place(), at.tuple().dst.ip())?;
-    let (socket, seen) = (receiver(case, at, true), delivery(case));
+    require(has_overflowed || case.kind == Unanswered && !at.is_transmit())?;
+    let seen = delivery(case);
+    require(has_overflowed || seen.is_none_or(|(waiting, limit)| waiting > limit))?;
+    case.local_owner(at.place(), destination(case, at).ip())?;
+    let socket = receiver(case, at, true);
     let (waiting, limit) =
         seen.or(socket.map(|it| (it.queued, it.limit)).filter(|&(waiting, _)| waiting > 0))?;
     let is_limit_known = seen.is_some() || limit > 0;
@@ -211,33 +244,45 @@ fn listen_queue_full(case: &Case) -> Option<Explanation> {
         case.place(at.place()),
         if is_limit_known { format!(", and its backlog is {limit}") } else { String::new() }
     );
-    let found = Explanation::new(has_overflowed || seen.is_some(), "the listen queue is full", summary)
-        .because(case.attempts());
+    let found = Explanation::new("the listen queue is full", summary)
+        .seen(at, case.attempts())
+        .assuming_if(
+            !has_overflowed && seen.is_none(),
+            "the queue was read only afterwards",
+            "watch TcpExtListenOverflows in `nstat` there",
+        );
     Some(found.fix(
         "find why the server does not accept (CPU limit, load, a hang); for bursts, raise its backlog and net.core.somaxconn",
     ))
 }
 
-pub const SERVER_SILENT: Cause = Cause {
+pub static SERVER_SILENT: Cause = Cause {
     name: "server-silent",
     title: "the request was delivered, and the server did not answer in time",
-    happens: "The network did its part. The server is stuck, overloaded, or waiting for an upstream.",
+    family: Family::Endpoint,
+    happens: "The request arrived. The server is stuck, overloaded, or waiting for an upstream.",
     evidence: "The request reached the server's socket, or its TCP acknowledged it, and no reply \
-               left within the timeout, or before either end closed the connection. A client that \
-               still waits when the trace ends has failed only if the server has not read its request.",
+               left within the timeout, or before either end closed the connection. It is proven where \
+               the server has not read the request, or ends the connection. A client that still waits \
+               when the trace ends has failed only if its request is unread.",
     remedy: "Look at the server: its log, its CPU limit and its upstreams.",
-    diagnose: server_silent,
+    acts: Stops.on(&[Ignored, Unanswered]).effect_of(&[
+        &RECEIVE_BUFFER_FULL,
+        &super::routing::NO_ROUTE,
+        &super::neighbour::UNANSWERED,
+    ]),
+    explain: server_silent,
 };
 
 fn server_silent(case: &Case) -> Option<Explanation> {
     let at = case.last();
     let dst = destination(case, at);
     let how = match case.kind {
-        BreakKind::Ignored => {
+        Ignored => {
             case.local_owner(at.place(), dst.ip())?;
             "its TCP acknowledged the request"
         }
-        BreakKind::Unanswered
+        Unanswered
             if case.is_request() && case.flow.protocol == Protocol::Udp && at.is_delivery() =>
         {
             "the request was queued on its socket"
@@ -247,22 +292,22 @@ fn server_silent(case: &Case) -> Option<Explanation> {
     let socket = receiver(case, at, false);
     let is_reset = case.flow.trips.iter().any(|it| is_server_reset(it, case.trip));
     let closed = case.flow.closed_by_client();
-    let is_close = |trip: &Trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::FIN | Tcp::RST));
-    let is_still_waiting = case.kind == BreakKind::Ignored
-        && !case.flow.is_dns
-        && !case.flow.trips.iter().any(is_close);
+    let is_fin = |trip: &&Trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::FIN));
+    let has_closed_first = (case.flow.trips_of(Role::Reply).find(is_fin))
+        .is_some_and(|own| closed.is_none_or(|theirs| own.began() < theirs.began()));
     let end = match closed.map(|close| close.began() - case.trip.began()) {
         _ if is_reset => "reset the connection without an answer".into(),
-        Some(waited) if waited > case.timeout => {
+        _ if has_closed_first => "closed the connection without an answer".into(),
+        Some(waited) if !case.flow.is_dns || waited > case.timeout => {
             format!("had not answered when the client gave up, after {:.1} s", waited.as_secs_f64())
         }
-        _ if case.kind == BreakKind::Unanswered && is_answered(case.flow) => {
+        _ if case.kind == Unanswered && is_answered(case.flow) => {
             "answered only when it was asked again".into()
         }
         _ => format!("did not answer within {:?}", case.timeout),
     };
     let summary = format!(
-        "the request was delivered to {} in {}, which {end}. The network is innocent",
+        "the request was delivered to {} in {}, which {end}",
         socket.map_or_else(
             || dst.to_string(),
             |socket| format!("{} on {}", describe(socket), dst.ip())
@@ -283,12 +328,19 @@ fn server_silent(case: &Case) -> Option<Explanation> {
             bytes => Some(format!("{bytes} bytes wait unread on the socket")),
         },
     });
-    let is_proven = !is_still_waiting || unread.is_some();
-    let found = Explanation::new(is_proven, "delivered, and not answered in time", summary)
-        .because(how)
-        .and(unread)
-        .and(super::dns::upstream(case));
-    Some(found.fix(match is_reset {
+    let found = Explanation::new("delivered, and not answered in time", summary).because(how);
+    let found = match unread {
+        Some(unread) => found.seen(at, unread),
+        None if is_reset || has_closed_first => {
+            found.seen(at, "the server's own TCP ended the connection")
+        }
+        None => found.assuming(
+            "the server may be waiting for something else that has failed, such as its upstream",
+            format!("trace what it sends, with `svctrace trace --host {}`", dst.ip()),
+        ),
+    };
+    let found = found.and(super::dns::upstream(case));
+    Some(found.fix(match is_reset || has_closed_first {
         true => "look at the server's log, and at whether it crashed or was killed",
         false => "look at the server: its log, its CPU limit and its upstreams",
     }))

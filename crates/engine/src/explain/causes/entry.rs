@@ -6,23 +6,27 @@ use super::prelude::*;
 use super::reply::{arrived_wrong, translation};
 use events::rule::{Action, Hook, ServicePort};
 
-pub const LOST: Cause = Cause {
+pub static CAUSES: &[&Cause] = &[&LOST_ENTRY, &STALE, &PREDATES_SERVICE];
+
+pub static LOST_ENTRY: Cause = Cause {
     name: "conntrack-entry-lost",
     title: "the flow's conntrack entry expired or was deleted while it was in use",
+    family: Family::WrongSource,
     happens: "NAT lives in the conntrack entry. Once that is gone, a reply is no longer translated \
               back, and a request in mid-connection may go to another backend.",
     evidence: "A packet from the middle of the flow made a new entry. The finding compares the gap \
                since the old entry's last packet with the time that it had left.",
     remedy: "If it expired, raise the timeout or use keep-alives. If it was deleted, find what \
              flushes conntrack: kube-proxy does when endpoints change, and so do firewall reloads.",
-    diagnose: lost,
+    acts: Diverts.on(ASTRAY).effect_of(&[&super::conntrack::ZONE_MISMATCH]).leads_to(&[&STALE]),
+    explain: lost,
 };
 
 fn lost(case: &Case) -> Option<Explanation> {
     let is_fresh = |at: &&Sighting| {
         at.conntrack().is_some_and(|entry| !entry.is_reply && entry.state == ConntrackState::New)
     };
-    let nat = case.flow.translation()?;
+    let nat = case.flow.translated_at()?;
     let at = case.trip.within(nat.place()).find(is_fresh)?;
     let has_nat = |old: &&Sighting| {
         let translates =
@@ -32,8 +36,8 @@ fn lost(case: &Case) -> Option<Explanation> {
     let last_use = case.flow.sightings().filter(has_nat).max_by_key(|old| old.time);
     let (old, new) = (last_use.and_then(Sighting::conntrack), at.conntrack()?);
     let effect = if case.is_request() {
-        let is_refused = matches!(case.kind, BreakKind::Refused(_))
-            || case.drop().is_some_and(|(_, drop)| drop.is_no_socket());
+        let is_refused =
+            case.kind == Refused || case.drop().is_some_and(|(_, drop)| drop.is_no_socket());
         require(!case.is_opening() && is_refused)?;
         let has_choice = || {
             case.service(at.place(), new.original.dst)?
@@ -49,7 +53,7 @@ fn lost(case: &Case) -> Option<Explanation> {
     } else {
         require(old?.reply == new.original)?;
         match case.kind {
-            BreakKind::WrongSource => {
+            WrongSource => {
                 format!("The reply was taken for a new flow, and {}", arrived_wrong(case))
             }
             _ => "The reply was taken for a new flow, and did not get through".into(),
@@ -72,7 +76,7 @@ fn lost(case: &Case) -> Option<Explanation> {
     };
     let summary =
         format!("the flow's conntrack entry {end} in {}. {effect}", case.place(at.place()));
-    let found = Explanation::new(old.is_some(), format!("conntrack entry {end} mid-flow"), summary)
+    let found = Explanation::new(format!("conntrack entry {end} mid-flow"), summary)
         .and(translation(case, nat).filter(|_| old.is_some()))
         .and(gap.zip(old).map(|(gap, old)| {
             format!(
@@ -81,20 +85,27 @@ fn lost(case: &Case) -> Option<Explanation> {
                 old.expires
             )
         }))
-        .because(format!("the {} made a new entry, {}", case.what(), new.original));
+        .seen(at, format!("the {} made a new entry, {}", case.what(), new.original))
+        .assuming_if(
+            old.is_none(),
+            "the old entry was not seen",
+            "start the trace before the connection",
+        );
     Some(found.fix(advice))
 }
 
-pub const STALE: Cause = Cause {
+pub static STALE: Cause = Cause {
     name: "stale-entry",
     title: "an old conntrack or IPVS entry leads to a pod that is no longer an endpoint",
+    family: Family::Service,
     happens: "A client that keeps its source port keeps its entry alive, and with it the backend \
               that was chosen at first, long after that pod has gone.",
     evidence: "The packet reused an entry, whose backend is not among those to which the node \
                sends new flows.",
     remedy: "Delete the entry, as the finding shows. kube-proxy should do that itself, so check \
              its log and version. For IPVS, set net.ipv4.vs.expire_nodest_conn to 1.",
-    diagnose: stale,
+    acts: Diverts.on(LOST),
+    explain: stale,
 };
 
 const EXPIRE_WITHOUT_SERVER: &str = "net/ipv4/vs/expire_nodest_conn";
@@ -128,14 +139,15 @@ fn forget(case: &Case, place: Place, backend: Option<SocketAddr>) -> String {
 
 fn stale(case: &Case) -> Option<Explanation> {
     require(case.is_request() && case.flow.protocol != Protocol::Icmp)?;
-    require(!case.last().is_delivery() && case.kind != BreakKind::Ignored)?;
-    let Some((nat, backend)) = case.flow.translation().zip(case.flow.backend()) else {
+    require(!case.last().is_delivery() && case.kind != Ignored)?;
+    let Some((nat, backend)) = case.flow.translated_at().zip(case.flow.backend()) else {
         return server_removed(case);
     };
     // A connection to a pod that is draining is as it should be, and may be filtered like any other.
     let is_filtered = case.drop().is_some_and(|(_, drop)| drop.is_netfilter() || drop.is_tc());
     require(case.is_opening() || !is_filtered)?;
     let (place, target) = (nat.place(), case.flow.asked().dst);
+    require(!makes_entry(case, place, true))?;
     let Some(port) = case.service(place, target)?.port.as_ref() else {
         return rule_removed(case, nat);
     };
@@ -156,9 +168,9 @@ fn stale(case: &Case) -> Option<Explanation> {
         .any(|it| it.state == ConntrackState::Established);
     let is_forwarded_unscheduled =
         case.trip.find(|event| matches!(event, Event::IpvsForward(_))).is_some()
-            && case.has_probe(place.node, "ip_vs_schedule");
-    let is_proven = was_answered || is_forwarded_unscheduled;
-    require(is_proven || !port.endpoints.is_empty())?;
+            && case.has_probe(place.node, Probe::IpvsScheduling);
+    let is_entry_old = was_answered || is_forwarded_unscheduled;
+    require(is_entry_old || !port.endpoints.is_empty())?;
 
     let kind = if is_ipvs { "IPVS" } else { "conntrack" };
     let service = super::service::name(port);
@@ -168,13 +180,20 @@ fn stale(case: &Case) -> Option<Explanation> {
         case.flow.asked().src,
         where_new_flows_go(port)
     );
-    let found =
-        Explanation::new(is_proven, format!("stale {kind} entry leads to {}", chosen.ip()), summary)
-            .because(match was_answered {
+    let found = Explanation::new(format!("stale {kind} entry leads to {}", chosen.ip()), summary)
+        .assuming_if(
+            !is_entry_old,
+            "the rules may have changed just after the packet passed",
+            "try again from another source port",
+        )
+        .seen(
+            nat,
+            match was_answered {
                 true => "the packet reused an entry that had seen replies before",
                 false => "no new entry was seen to be made for the packet",
-            })
-            .because(case.fate());
+            },
+        )
+        .because(case.fate());
     if !is_ipvs {
         let advice = "delete the entries that lead there; kube-proxy should have, so check its log";
         return Some(found.fix(advice).run([forget(case, place, Some(chosen))]));
@@ -199,7 +218,7 @@ fn stale(case: &Case) -> Option<Explanation> {
 fn rule_removed(case: &Case, nat: &Sighting) -> Option<Explanation> {
     let entry = nat.conntrack().filter(|it| it.state == ConntrackState::Established)?;
     let (_, drop) = case.drop().filter(|_| case.flow.protocol == Protocol::Udp)?;
-    require(!drop.is_netfilter() && !drop.is_tc() && !drop.is("SOCKET_RCVBUFF"))?;
+    require(!drop.is_netfilter() && !drop.is_tc() && !drop.is(DropReason::ReceiveBuffer))?;
     let query = rules::dnat_query(case.flow, nat, case.facts.store)?;
     require(ask!(case, nat.place(), Rule(query))?.candidates.is_empty())?;
     let (backend, target) = (entry.reply.src, entry.original.dst);
@@ -208,9 +227,14 @@ fn rule_removed(case: &Case, nat: &Sighting) -> Option<Explanation> {
         case.place(nat.place()),
         entry.original.src
     );
-    let found = Explanation::likely(format!("stale conntrack entry leads to {}", backend.ip()), summary)
-        .because(case.fate())
-        .fix("delete the entries that lead there, and check that the Service still exists");
+    let found =
+        Explanation::new(format!("stale conntrack entry leads to {}", backend.ip()), summary)
+            .because(case.fate())
+            .assuming(
+                "the rule that made the entry may be one that svctrace cannot evaluate",
+                "try again from another source port",
+            )
+            .fix("delete the entries that lead there, and check that the Service still exists");
     Some(found.run([forget(case, nat.place(), Some(backend))]))
 }
 
@@ -218,13 +242,10 @@ fn rule_removed(case: &Case, nat: &Sighting) -> Option<Explanation> {
 fn server_removed(case: &Case) -> Option<Explanation> {
     let (at, drop) = case.drop().filter(|(_, drop)| drop.is_netfilter())?;
     require(matches!(rules::hook_of(at, drop), Some(Hook::Input | Hook::Output)))?;
-    let port = case.service(at.place(), at.tuple().dst)?.port.as_ref()?;
-    require(
-        port.backend.is_none()
-            && !port.endpoints.is_empty()
-            && !makes_entry(case, at.place(), true),
-    )?;
+    require(!makes_entry(case, at.place(), true))?;
     require(rules::behind_drop(case, case.trip)?.candidates.is_empty())?;
+    let port = case.service(at.place(), at.tuple().dst)?.port.as_ref()?;
+    require(port.backend.is_none() && !port.endpoints.is_empty())?;
     require(case.number(at.place(), EXPIRE_WITHOUT_SERVER)? == 0)?;
     let summary = format!(
         "IPVS in {} dropped {}, whose old entry leads to a server that has been removed; {}",
@@ -232,21 +253,24 @@ fn server_removed(case: &Case) -> Option<Explanation> {
         case.packet(at),
         where_new_flows_go(port)
     );
-    let found = Explanation::likely("stale IPVS entry leads to a removed server", summary)
+    let found = Explanation::new("stale IPVS entry leads to a removed server", summary)
         .because("netfilter dropped it, no rule can have, and IPVS did not schedule it")
         .because("net.ipv4.vs.expire_nodest_conn is 0")
+        .assuming("the entry itself was not seen", "look for it in `ipvsadm -Lnc`")
         .fix("let IPVS expire the entries of removed servers");
     Some(found.run([case.set_sysctl(at.place(), EXPIRE_WITHOUT_SERVER, 1)]))
 }
 
-pub const PREDATES_SERVICE: Cause = Cause {
+pub static PREDATES_SERVICE: Cause = Cause {
     name: "entry-predates-service",
     title: "a conntrack entry made before the Service's rules keeps the flow untranslated",
+    family: Family::Service,
     happens: "Only a flow's first packet meets the NAT rules. A client that began sending before \
               kube-proxy wrote them has an entry with no translation, and keeps it alive.",
     evidence: "The packet reused an entry with no DNAT, although the rules would now translate it.",
     remedy: "Delete the entry, as the finding shows, or restart the client.",
-    diagnose: predates_service,
+    acts: Diverts.on(LOST),
+    explain: predates_service,
 };
 
 fn predates_service(case: &Case) -> Option<Explanation> {
@@ -256,6 +280,10 @@ fn predates_service(case: &Case) -> Option<Explanation> {
     // The trace may have seen the first attempt make the entry.
     let latest = case.flow.trips_of(Role::Request).rfind(|trip| case.about(trip).is_opening())?;
     let case = &case.about(latest);
+    let has_old_entry = |at: &Sighting| {
+        at.conntrack().is_some_and(|it| it.is_confirmed()) && !makes_entry(case, at.place(), false)
+    };
+    require(case.trip.path().any(has_old_entry))?;
     let (place, target) = (case.proxy_node()?, case.flow.asked().dst);
     let at =
         case.trip.within(place).find(|at| at.conntrack().is_some_and(|it| it.is_confirmed()))?;
@@ -274,8 +302,13 @@ fn predates_service(case: &Case) -> Option<Explanation> {
         case.packet(case.trip.first()),
         where_new_flows_go(port)
     );
-    let found = Explanation::new(rule.is_some(), "old conntrack entry skips the Service's DNAT", summary)
-        .because(format!("the entry expects the reply {}, with no DNAT", at.conntrack()?.reply))
+    let found = Explanation::new("old conntrack entry skips the Service's DNAT", summary)
+        .assuming_if(
+            rule.is_none(),
+            "no rule is sure to translate a new flow",
+            "try again from another source port",
+        )
+        .seen(at, format!("the entry expects the reply {}, with no DNAT", at.conntrack()?.reply))
         .and(rule.map(|rule| format!("a new flow would be translated by {}", rules::name(rule))))
         .because(case.fate());
     Some(found.fix("delete the untranslated entries").run([forget(case, place, None)]))

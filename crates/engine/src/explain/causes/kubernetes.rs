@@ -7,6 +7,8 @@ use super::prelude::*;
 use events::cluster::{ContainerPort, EndpointSpec, PortSpec, SelectedPods, ServiceSpec};
 use events::{Answer, Query};
 
+pub static CAUSES: &[&Cause] = &[&NOT_AN_ENDPOINT];
+
 /// A working kube-proxy has followed a change within this long.
 const PROPAGATION: Duration = Duration::from_secs(5);
 const CHECK_PROXY: &str = "check that kube-proxy runs on this node, and its log for failed syncs \
@@ -147,7 +149,12 @@ fn selects_nothing(spec: &ServiceSpec, pods: &SelectedPods, found: Explanation) 
         ))
 }
 
-fn wrong_target(spec: &ServiceSpec, port: &PortSpec, pods: &SelectedPods, found: Explanation) -> Explanation {
+fn wrong_target(
+    spec: &ServiceSpec,
+    port: &PortSpec,
+    pods: &SelectedPods,
+    found: Explanation,
+) -> Explanation {
     let (position, PortSpec { target, protocol, .. }) = (spec.port.unwrap_or_default(), port);
     let namesake = pods.ports.iter().find(|it| it.name == *target);
     let mistake = match namesake {
@@ -241,9 +248,10 @@ pub fn target_port(case: &Case) -> Option<String> {
     ))
 }
 
-pub const NOT_AN_ENDPOINT: Cause = Cause {
+pub static NOT_AN_ENDPOINT: Cause = Cause {
     name: "backend-not-an-endpoint",
     title: "the node's rules still lead to a pod that has left the Service",
+    family: Family::Service,
     happens: "kube-proxy has not followed a change of the Service's endpoints, so new flows still \
               go to a pod that is gone or not ready. After any change that lasts a moment; for \
               longer, kube-proxy is stopped or cut off from the API.",
@@ -251,13 +259,15 @@ pub const NOT_AN_ENDPOINT: Cause = Cause {
                reached no socket. It takes the API to find this.",
     remedy: "Check kube-proxy on the node, and its log. If it happens only while pods stop, have \
              them serve for a few seconds more, with a preStop hook.",
-    diagnose: not_an_endpoint,
+    acts: Diverts.on(LOST).effect_of(&[&super::entry::STALE]),
+    explain: not_an_endpoint,
 };
 
 fn not_an_endpoint(case: &Case) -> Option<Explanation> {
     require(case.is_opening() && !case.trip.path().any(Sighting::is_delivery))?;
-    require(matches!(case.kind, BreakKind::Dropped | BreakKind::Refused(_) | BreakKind::Unanswered))?;
-    let (place, backend) = (case.flow.translation()?.place(), case.flow.backend()?);
+    // Whatever backend it was for, a filter would have stopped it.
+    require(!case.drop().is_some_and(|(_, drop)| drop.is_netfilter() || drop.is_tc()))?;
+    let (place, backend) = (case.flow.translated_at()?.place(), case.flow.backend()?);
     let target = case.flow.asked().dst;
     let spec = spec(case, target).filter(|spec| spec.port.is_some())?;
     require(usable(spec).all(|it| it.address != backend))?;
@@ -273,12 +283,20 @@ fn not_an_endpoint(case: &Case) -> Option<Explanation> {
         case.place(place),
         case.flow.protocol
     );
-    // A pod that left after the packet came may have had nothing to do with its fate.
-    let is_proven = case.kind.is_observed()
-        && spec.changed.is_none_or(|age| age >= PROPAGATION + case.timeout);
-    let found = Explanation::new(is_proven, format!("{backend} is no longer an endpoint"), summary)
+    let may_have_left_since = spec.changed.is_some_and(|age| age < PROPAGATION + case.timeout);
+    let found = Explanation::new(format!("{backend} is no longer an endpoint"), summary)
+        .assuming_if(
+            may_have_left_since,
+            "the pod may have left only after the packet came",
+            "try again",
+        )
+        .assuming_if(
+            !case.kind.is_observed(),
+            "the packet's end was not seen",
+            format!("check that nothing answers at {backend}"),
+        )
         .because(format!("the API's endpoints: {}", list(usable(spec).map(endpoint))))
-        .because(case.fate());
+        .seen(case.last(), case.fate());
     Some(behind(spec, found))
 }
 

@@ -7,6 +7,8 @@ use crate::track::fragments;
 use events::observation::Drop;
 use events::packet::IcmpKind;
 
+pub static CAUSES: &[&Cause] = &[&BLACK_HOLE, &FRAGMENTS_LOST];
+
 /// Every link that carries IPv6 passes a packet of this size.
 const SURELY_FITS: u32 = 1280;
 /// A path that carried a small packet this lately has not simply gone down.
@@ -21,9 +23,10 @@ fn size(at: &Sighting) -> u32 {
     }
 }
 
-pub const BLACK_HOLE: Cause = Cause {
+pub static BLACK_HOLE: Cause = Cause {
     name: "mtu-black-hole",
     title: "large packets do not fit the path, and their sender is never told",
+    family: Family::Tunnel,
     happens: "The handshake works and large replies hang. Some link is narrower than the pods' MTU, \
               often by a tunnel's headers, and the ICMP error is filtered or never made.",
     evidence: "The packet was dropped for its size, and the finding gives the device, its MTU and \
@@ -31,13 +34,16 @@ pub const BLACK_HOLE: Cause = Cause {
                small ones passed.",
     remedy: "Lower the pods' MTU in the CNI's configuration to fit the narrowest link, and let ICMP \
              errors through.",
-    diagnose: |case| too_big_here(case).or_else(|| too_big_beyond(case)),
+    acts: Stops.on(&[Dropped, Unanswered]),
+    explain: |case| too_big_here(case).or_else(|| too_big_beyond(case)),
 };
 
 fn too_big_here(case: &Case) -> Option<Explanation> {
     let (at, drop) = case.drop()?;
-    let is_routed = drop.is("PKT_TOO_BIG");
-    require(is_routed || drop.is_unexplained())?;
+    let is_routed = drop.is(DropReason::TooBig);
+    let has_no_reason =
+        drop.is_unexplained_in(Subsystem::Bridge) || drop.is_unexplained_in(Subsystem::Veth);
+    require(is_routed || has_no_reason)?;
     let namespace = case.namespace(at.place())?;
     let (place, link) = match &drop.route {
         Some(hop) if is_routed => (at.place(), namespace.link(hop.device.index)?),
@@ -51,7 +57,9 @@ fn too_big_here(case: &Case) -> Option<Explanation> {
         case.flow.errors_about(case.trip.role).find_map(|trip| Some((trip, too_big(trip)?)));
     let mtu = error.map_or(link.mtu, |(_, mtu)| mtu);
     require(is_routed || size(at) > link.mtu)?;
-    let blocker = error.and_then(|(trip, _)| rules::behind_drop(case, trip)).and_then(rules::sole);
+    let blocker = error
+        .and_then(|(trip, _)| case.aside(|| rules::behind_drop(case, trip)))
+        .and_then(rules::sole);
     let fate = match error.map(|(trip, _)| (trip.last(), trip.fatal_drop())) {
         None if is_routed => "No ICMP error was seen to tell the sender".into(),
         None => "A bridge or veth sends no ICMP error, so the sender never learns".into(),
@@ -73,8 +81,8 @@ fn too_big_here(case: &Case) -> Option<Explanation> {
         link.name,
         case.place(place)
     );
-    let found = Explanation::proven(format!("too big for {} (MTU {mtu})", link.name), summary)
-        .because(format!("the kernel's account is {}", reasons::source(drop)))
+    let found = Explanation::new(format!("too big for {} (MTU {mtu})", link.name), summary)
+        .seen(at, reasons::account(drop))
         .because(case.attempts());
     let found = match blocker.zip(error) {
         Some((rule, (trip, _))) => found.blaming(case, trip.last(), rule),
@@ -89,9 +97,7 @@ fn too_big_here(case: &Case) -> Option<Explanation> {
 }
 
 fn is_veth_drop(case: &Case, at: &Sighting, drop: &Drop) -> bool {
-    drop.is_unexplained()
-        && ["veth_xmit", "dev_forward_skb"].iter().any(|name| drop.function.contains(name))
-        && case.link(at).is_none_or(|link| link.carrier)
+    drop.is_unexplained_in(Subsystem::Veth) && case.link(at).is_none_or(|link| link.carrier)
 }
 
 /// A veth refuses what its other end cannot take. The packets that came the other way show that end.
@@ -104,13 +110,13 @@ fn narrow_peer<'a>(case: &Case<'a>, at: &Sighting, drop: &Drop) -> Option<(Place
         let is_across = sent.node == at.node && sent.place() != at.place();
         (is_here && is_across && came.is_receive() && sent.is_transmit()).then_some(sent)
     })?;
-    let link = case.link(peer).filter(|link| link.kind == "veth" && size(at) > link.mtu)?;
+    let link = case.link(peer).filter(|link| link.kind == LinkKind::Veth && size(at) > link.mtu)?;
     Some((peer.place(), link))
 }
 
 fn too_big_beyond(case: &Case) -> Option<Explanation> {
     let last = case.last();
-    let vanished = case.kind == BreakKind::Unanswered && (last.is_plain() || last.is_transmit());
+    let vanished = case.kind == Unanswered && (last.is_plain() || last.is_transmit());
     require(vanished || case.drop().is_some_and(|(at, drop)| is_veth_drop(case, at, drop)))?;
     let sent = case.trip.path().rfind(|at| at.is_hop()).filter(|&at| size(at) > SURELY_FITS)?;
     let seq = case.trip.tcp()?.seq;
@@ -135,30 +141,39 @@ fn too_big_beyond(case: &Case) -> Option<Explanation> {
         peer.unwrap_or_else(|| " and was not acknowledged".into())
     );
     let found =
-        Explanation::likely(format!("large packets vanish after {}", sent.seen.device.name), summary)
+        Explanation::new(format!("large packets vanish after {}", sent.seen.device.name), summary)
             .because(case.attempts())
             .and(case.link(sent).map(|link| format!("{} has an MTU of {}", link.name, link.mtu)))
-            .because("no ICMP error about its size came back");
+            .because("no ICMP error about its size came back")
+            .assuming(
+                "it was not seen to be dropped for its size",
+                format!(
+                    "compare a small ping with `ping -M do -s 1400 {}`",
+                    sent.outer_tuple().dst.ip()
+                ),
+            );
     Some(found.fix(format!(
         "measure the path with `tracepath {}`, and lower the pods' MTU to fit it, less any tunnel's headers",
         sent.outer_tuple().dst.ip()
     )))
 }
 
-pub const FRAGMENTS_LOST: Cause = Cause {
+pub static FRAGMENTS_LOST: Cause = Cause {
     name: "fragments-lost",
     title: "only some of a datagram's fragments arrived",
+    family: Family::Tunnel,
     happens: "A large UDP message, such as a long DNS answer, is sent in fragments. Filters that go \
               by port drop all but the first, which alone has one.",
     evidence: "The first fragment arrived, and the others did not.",
     remedy: "Allow fragments on the path, or avoid them: set the DNS server's EDNS buffer size to \
              1232, so that clients turn to TCP.",
-    diagnose: fragments_lost,
+    acts: Stops.on(&[Dropped, Incomplete]),
+    explain: fragments_lost,
 };
 
 fn fragments_lost(case: &Case) -> Option<Explanation> {
-    let has_timed_out = case.drop().is_some_and(|(_, drop)| drop.is("FRAG_REASM_TIMEOUT"));
-    require(case.kind == BreakKind::Incomplete || has_timed_out)?;
+    let has_timed_out = case.drop().is_some_and(|(_, drop)| drop.is(DropReason::ReassemblyTimeout));
+    require(case.kind == Incomplete || has_timed_out)?;
     let last = case.last();
     let end = |trip: &Trip| match trip.fatal_drop() {
         Some((at, drop)) => Some(format!(
@@ -177,8 +192,13 @@ fn fragments_lost(case: &Case) -> Option<Explanation> {
         case.packet(last),
         case.at(last)
     );
-    let found = Explanation::new(lost.is_some() || has_timed_out, "fragments were lost", summary)
-        .because(format!("the first fragment has {} bytes", size(last)))
+    let found = Explanation::new("fragments were lost", summary)
+        .assuming_if(
+            lost.is_none() && !has_timed_out,
+            "no later fragment was seen to be lost",
+            "watch IpReasmFails in `nstat` there",
+        )
+        .seen(last, format!("the first fragment has {} bytes", size(last)))
         .and(lost);
     Some(found.fix(
         "allow IP fragments between these hosts, or avoid them: for DNS, set the server's EDNS buffer size to 1232",

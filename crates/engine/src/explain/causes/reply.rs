@@ -2,11 +2,20 @@
 
 use super::prelude::*;
 
+pub static CAUSES: &[&Cause] = &[
+    &BRIDGED_PAST_NAT,
+    &UNTRACKED,
+    &OUT_OF_WINDOW,
+    &BYPASSED_NAT_NODE,
+    &SERVER_WRONG_SOURCE,
+    &WRONG_SOURCE,
+];
+
 /// Where the request was translated, if the reply should have had that undone and did not.
 fn missed_translation<'a>(case: &Case<'a>) -> Option<&'a Sighting> {
     let is_untranslated = Some(case.last().tuple().src) == case.flow.backend();
-    require(case.kind == BreakKind::WrongSource && is_untranslated)?;
-    case.flow.translation().filter(|at| !at.is_plain())
+    require(is_untranslated)?;
+    case.flow.translated_at().filter(|at| !at.is_plain())
 }
 
 /// Such as "reached the client from 10.244.1.2:53 instead of 10.96.0.10:53".
@@ -19,7 +28,8 @@ pub fn translation(case: &Case, nat: &Sighting) -> Option<String> {
     let (target, backend) =
         (case.address(case.flow.asked().dst), case.address(case.flow.backend()?));
     Some(format!(
-        "the request's {target} was translated to {backend} in {}",
+        "the request's {target} was translated to {backend}{} in {}",
+        case.flow.translation()?.author.in_words(),
         case.place(nat.place())
     ))
 }
@@ -42,9 +52,10 @@ pub fn reception(case: &Case) -> Option<String> {
     })
 }
 
-pub const BRIDGED_PAST_NAT: Cause = Cause {
+pub static BRIDGED_PAST_NAT: Cause = Cause {
     name: "reply-bridged-past-nat",
     title: "the reply crossed a bridge without passing netfilter",
+    family: Family::WrongSource,
     happens: "The client and the backend share a bridge. The request is routed and translated, but \
               the reply is bridged straight back. Unless bridge netfilter is on, conntrack never \
               sees it, so it keeps the pod's address. The Service fails only on the backend's node.",
@@ -52,7 +63,8 @@ pub const BRIDGED_PAST_NAT: Cause = Cause {
                br_netfilter is not loaded or both its sysctl and the bridge's own flag are off.",
     remedy: "Load br_netfilter and set net.bridge.bridge-nf-call-iptables, and -ip6tables for \
              IPv6, to 1. Keep them in /etc/modules-load.d and /etc/sysctl.d.",
-    diagnose: bridged_past_nat,
+    acts: Stops.on(&[WrongSource]),
+    explain: bridged_past_nat,
 };
 
 fn bridged_past_nat(case: &Case) -> Option<Explanation> {
@@ -61,7 +73,7 @@ fn bridged_past_nat(case: &Case) -> Option<Explanation> {
     let mut hops = case.trip.within(place).filter(|at| at.is_hop());
     let (came, went) = (hops.next()?, hops.next()?);
     let master = |at: &Sighting| namespace.link(at.seen.device.index)?.master;
-    let bridge = namespace.link(master(came)?).filter(|link| link.kind == "bridge")?;
+    let bridge = namespace.link(master(came)?).filter(|link| link.kind == LinkKind::Bridge)?;
     require(came.is_receive() && went.is_transmit() && master(went) == master(came))?;
     require(matches!(went.seen.tracking, Tracking::None | Tracking::Unknown))?;
     let (tables, has_own_flag) = match went.tuple().src.is_ipv6() {
@@ -89,28 +101,34 @@ fn bridged_past_nat(case: &Case) -> Option<Explanation> {
         arrived_wrong(case)
     );
     let (from, to) = (&came.seen.device.name, &went.seen.device.name);
-    let is_proven = went.seen.tracking == Tracking::None;
-    let hooks = if is_proven { " with no conntrack entry: no netfilter hook ran" } else { "" };
-    let found =
-        Explanation::new(is_proven, format!("reply lost its un-DNAT on {}", bridge.name), summary)
-            .and(translation(case, nat))
-            .because(format!("the reply went from {from} to {to}{hooks}"))
-            .and(value.map(|_| format!("{}'s own nf_call_{tables} is off too", bridge.name)))
-            .and(reception(case));
+    let has_no_entry = went.seen.tracking == Tracking::None;
+    let hooks = if has_no_entry { " with no conntrack entry: no netfilter hook ran" } else { "" };
+    let found = Explanation::new(format!("reply lost its un-DNAT on {}", bridge.name), summary)
+        .and(translation(case, nat))
+        .seen(went, format!("the reply went from {from} to {to}{hooks}"))
+        .assuming_if(
+            !has_no_entry,
+            "the reply's conntrack state could not be read",
+            "turn the setting on, and try again",
+        )
+        .and(value.map(|_| format!("{}'s own nf_call_{tables} is off too", bridge.name)))
+        .and(reception(case));
     let load = value.is_none().then(|| "modprobe br_netfilter".into());
     Some(found.fix(advice).run(load).run([case.set_sysctl(place, &path, 1)]))
 }
 
-pub const UNTRACKED: Cause = Cause {
+pub static UNTRACKED: Cause = Cause {
     name: "reply-untracked",
     title: "a NOTRACK rule exempts the reply, but not the request",
+    family: Family::WrongSource,
     happens: "The request is tracked and translated. A rule in the raw table exempts the reply \
               from conntrack, so nothing undoes the translation.",
     evidence: "The netfilter hooks ran, and the reply left them marked as untracked. The finding \
                names the rule.",
     remedy: "Narrow the rule so that it leaves translated traffic alone. The finding's command exempts \
              this client and port.",
-    diagnose: untracked,
+    acts: Stops.on(&[WrongSource]).effect_of(&[&BRIDGED_PAST_NAT]),
+    explain: untracked,
 };
 
 fn untracked(case: &Case) -> Option<Explanation> {
@@ -121,7 +139,8 @@ fn untracked(case: &Case) -> Option<Explanation> {
     // UDP forgets the conntrack state before a packet for the node itself is seen again.
     let at =
         seen.or(Some(case.last()).filter(|at| at.place() == nat.place() && !at.is_transmit()))?;
-    let rule = rules::behind_notrack(case, at).and_then(rules::sole);
+    let find_rule = || rules::behind_notrack(case, at).and_then(rules::sole);
+    let rule = if seen.is_some() { case.aside(find_rule) } else { find_rule() };
     require(seen.is_some() || rule.is_some())?;
     let summary = format!(
         "{} exempted the reply from conntrack in {}, so NAT was not undone. It {}",
@@ -129,38 +148,46 @@ fn untracked(case: &Case) -> Option<Explanation> {
         case.place(nat.place()),
         arrived_wrong(case)
     );
-    let found = Explanation::new(seen.is_some(), "reply lost its un-DNAT to NOTRACK", summary)
+    let found = Explanation::new("reply lost its un-DNAT to NOTRACK", summary)
         .and(translation(case, nat))
-        .and(seen.map(|at| {
-            format!("the netfilter hooks ran, and the reply was untracked {}", case.at(at))
-        }))
         .fix("narrow the NOTRACK rule so that it spares replies to translated requests");
+    let found = match seen {
+        Some(at) => found.seen(
+            at,
+            format!("the netfilter hooks ran, and the reply was untracked {}", case.at(at)),
+        ),
+        None => found.assuming(
+            "the reply was not seen to be untracked",
+            "watch the rule's counter while you repeat the failure",
+        ),
+    };
     Some(match rule {
         Some(rule) => found.blaming(case, at, rule).run(firewall::keep_tracked(case, at, rule)),
         None => found,
     })
 }
 
-pub const OUT_OF_WINDOW: Cause = Cause {
+pub static OUT_OF_WINDOW: Cause = Cause {
     name: "reply-out-of-window",
     title: "conntrack called a TCP segment INVALID, and the client reset the connection",
+    family: Family::WrongSource,
     happens: "A delayed or stray segment falls outside the window that conntrack expects. It is \
               passed on untranslated, the client answers the unknown source with a reset, and \
               that reset ends the real connection at the server.",
     evidence: "The segment passed netfilter with no entry while the connection had one, and \
                nf_conntrack_tcp_be_liberal is 0.",
     remedy: "Set net.netfilter.nf_conntrack_tcp_be_liberal to 1, or drop INVALID packets in FORWARD.",
-    diagnose: out_of_window,
+    acts: Stops.on(&[WrongSource]).effect_of(&[&UNTRACKED]),
+    explain: out_of_window,
 };
 
 fn out_of_window(case: &Case) -> Option<Explanation> {
     const LIBERAL: &str = "net/netfilter/nf_conntrack_tcp_be_liberal";
     let place = missed_translation(case)?.place();
     let tcp = case.trip.tcp().filter(|tcp| !tcp.has(Tcp::SYN))?;
-    let left = case
-        .trip
-        .within(place)
-        .rfind(|at| (at.is_transmit() || at.is_drop_for("NO_SOCKET")) && at.tunnel().is_none())?;
+    let left = case.trip.within(place).rfind(|at| {
+        (at.is_transmit() || at.is_drop_for(DropReason::NoSocket)) && at.tunnel().is_none()
+    })?;
     require(left.seen.tracking == Tracking::None && !left.seen.redirected)?;
     require(case.number(place, LIBERAL)? == 0)?;
     let shows_entry = |at: &Sighting| {
@@ -179,12 +206,15 @@ fn out_of_window(case: &Case) -> Option<Explanation> {
         case.place(place),
         arrived_wrong(case)
     );
-    let found = Explanation::proven("out-of-window segment skipped NAT", summary)
-        .because(format!(
-            "the segment with sequence number {} was seen {} with no entry",
-            tcp.seq,
-            case.at(left)
-        ))
+    let found = Explanation::new("out-of-window segment skipped NAT", summary)
+        .seen(
+            left,
+            format!(
+                "the segment with sequence number {} was seen {} with no entry",
+                tcp.seq,
+                case.at(left)
+            ),
+        )
         .and(ahead.map(|bytes| {
             format!("that is {bytes:+} bytes from the client's last recorded acknowledgement")
         }))
@@ -194,21 +224,22 @@ fn out_of_window(case: &Case) -> Option<Explanation> {
     Some(found.run([case.set_sysctl(place, LIBERAL, 1)]))
 }
 
-pub const BYPASSED_NAT_NODE: Cause = Cause {
+pub static BYPASSED_NAT_NODE: Cause = Cause {
     name: "reply-bypassed-nat-node",
     title: "the reply went round the node that translated the request",
+    family: Family::WrongSource,
     happens: "One node translates the destination and leaves the source alone. The backend is on \
               another node, which sends the reply straight to the client.",
     evidence: "Both paths were seen: the request through the translating node with no masquerade, \
                and the reply leaving the backend's node for somewhere else.",
     remedy: "Masquerade such requests on the translating node, or send them only to nodes that \
              have a backend, with externalTrafficPolicy: Local.",
-    diagnose: bypassed_nat_node,
+    acts: Diverts.on(&[WrongSource, Unanswered]).effect_of(&[&SERVER_WRONG_SOURCE]),
+    explain: bypassed_nat_node,
 };
 
 fn bypassed_nat_node(case: &Case) -> Option<Explanation> {
-    require(matches!(case.kind, BreakKind::WrongSource | BreakKind::Unanswered))?;
-    let (nat, asked) = (case.flow.translation().filter(|at| !at.is_plain())?, case.flow.asked());
+    let (nat, asked) = (case.flow.translated_at().filter(|at| !at.is_plain())?, case.flow.asked());
     let reply = if case.is_request() { case.flow.trips_of(Role::Reply).next()? } else { case.trip };
     let last = reply.last();
     let replies = || case.flow.trips_of(Role::Reply).flat_map(|trip| trip.sightings());
@@ -220,7 +251,7 @@ fn bypassed_nat_node(case: &Case) -> Option<Explanation> {
     let (request, namespace) = (case.flow.first_request()?, case.namespace(nat.place())?);
     let came = request.within(nat.place()).find(|at| at.is_receive())?;
     let sent_on = request.within(nat.place()).rfind(|at| at.is_transmit())?;
-    let has_arrived = case.kind == BreakKind::WrongSource;
+    let has_arrived = case.kind == WrongSource;
     let is_for_nat_node = last
         .seen
         .ethernet
@@ -236,23 +267,30 @@ fn bypassed_nat_node(case: &Case) -> Option<Explanation> {
         asked.src.ip(),
         case.address(asked.dst)
     );
-    let found = Explanation::new(has_arrived, "reply went round the node that did the DNAT", summary)
+    let found = Explanation::new("reply went round the node that did the DNAT", summary)
         .because(format!("the request came in {}, and kept its source", case.at(came)))
-        .because(format!("the reply left {}", case.at(went)));
+        .seen(went, format!("the reply left {}", case.at(went)))
+        .assuming_if(
+            !has_arrived,
+            "the reply was not seen to reach the client",
+            "capture on the client, and look at the reply's source",
+        );
     Some(found.fix(
         "masquerade what that node sends on to another (check kube-proxy's clusterCIDR and \
          masqueradeAll), or use externalTrafficPolicy: Local",
     ))
 }
 
-pub const SERVER_WRONG_SOURCE: Cause = Cause {
+pub static SERVER_WRONG_SOURCE: Cause = Cause {
     name: "server-wrong-source",
     title: "a wildcard UDP server answered from another of its addresses",
+    family: Family::WrongSource,
     happens: "A UDP socket that is bound to every address answers from whichever one routing \
               prefers, which need not be the one that was asked. NAT is innocent.",
     evidence: "The reply had the wrong source when it left the server's own namespace.",
     remedy: "Bind the server to the address that is asked, or have it use IP_PKTINFO.",
-    diagnose: server_wrong_source,
+    acts: Diverts.on(ASTRAY),
+    explain: server_wrong_source,
 };
 
 fn server_wrong_source(case: &Case) -> Option<Explanation> {
@@ -269,40 +307,46 @@ fn server_wrong_source(case: &Case) -> Option<Explanation> {
         && first.seen.device == request.last().seen.device
         && case.is_toward_pod(first);
     require(is_own || is_from_same_pod)?;
-    let sockets =
-        is_own.then(|| case.sockets(first.place(), asked.port())).flatten().unwrap_or_default();
+    let sockets = is_own
+        .then(|| case.aside(|| case.sockets(first.place(), asked.port())))
+        .flatten()
+        .unwrap_or_default();
     let socket =
         sockets.iter().find(|it| it.protocol == Protocol::Udp && it.local.port() == source.port());
     let summary = format!(
         "the server was asked at {asked} and answered from {source}. The reply was wrong already {}, so NAT is innocent",
         case.at(first)
     );
-    let found = Explanation::new(is_own, "server answered from another address", summary)
+    let found = Explanation::new("server answered from another address", summary)
+        .seen(first, format!("the reply was first seen {}", case.at(first)))
+        .assuming_if(
+            !is_own,
+            "a NAT rule in the server's own namespace looks the same",
+            "add that namespace to the trace",
+        )
         .and(socket.map(|socket| format!("its socket is {}", super::endpoint::describe(socket))))
-        .and(
-            (case.kind == BreakKind::WrongSource)
-                .then(|| format!("the reply {}", arrived_wrong(case))),
-        );
+        .and((case.kind == WrongSource).then(|| format!("the reply {}", arrived_wrong(case))));
     Some(found.fix(format!(
         "bind the server to {asked}, or have it answer from the address that was asked (IP_PKTINFO)"
     )))
 }
 
-pub const WRONG_SOURCE: Cause = Cause {
+pub static WRONG_SOURCE: Cause = Cause {
     name: "reply-wrong-source",
     title: "the reply has the wrong source, for a reason that the trace does not show",
+    family: Family::WrongSource,
     happens: "The server answered, but the client got the reply from an address that it had not \
               asked, and will not use it.",
     evidence: "The request and the reply were paired by the client's side and the DNS id or TCP \
                sequence. The finding says where the source first differed from what it should be.",
     remedy: "Trace on the node, with its own namespace included. Check bridge netfilter, NOTRACK \
              rules, and whatever else rewrites addresses.",
-    diagnose: wrong_source,
+    acts: Describes.on(&[WrongSource]),
+    explain: wrong_source,
 };
 
 fn wrong_source(case: &Case) -> Option<Explanation> {
-    require(case.kind == BreakKind::WrongSource)?;
-    let (last, nat) = (case.last(), case.flow.translation());
+    let (last, nat) = (case.last(), case.flow.translated_at());
     let source = last.tuple().src;
     let since = case.trip.path().find(|at| at.tuple().src == source)?;
     let origin = match case.trip.first().tuple().src {
@@ -317,12 +361,12 @@ fn wrong_source(case: &Case) -> Option<Explanation> {
     };
     let summary =
         format!("the server answered, but the reply {}, {}", arrived_wrong(case), case.at(last));
-    let found = Explanation::proven("reply has the wrong source", summary)
+    let found = Explanation::new("reply has the wrong source", summary)
         .and(nat.and_then(|nat| translation(case, nat)))
         .and(nat.and_then(Sighting::conntrack).filter(|entry| entry.zone != 0).map(|entry| {
             format!("its entry is in conntrack zone {}, where the reply must be too", entry.zone)
         }))
-        .because(origin)
+        .seen(since, origin)
         .and(reception(case));
     Some(found.fix(match last.is_plain() {
         true => {

@@ -6,6 +6,9 @@ use super::prelude::*;
 use crate::explain::case::sysctl_name;
 use events::link::{Route, RouteQuery};
 
+pub static CAUSES: &[&Cause] =
+    &[&FORWARDING_DISABLED, &REVERSE_PATH_FILTER, &NO_ROUTE, &MARK_SELECTS_WRONG_TABLE];
+
 /// Such as "10.244.2.0/24 via 10.0.0.2 on eth0", or why there is no route.
 pub fn describe(case: &Case, place: Place, route: &Route) -> String {
     match route.error {
@@ -24,19 +27,21 @@ pub fn describe(case: &Case, place: Place, route: &Route) -> String {
     format!("{prefix}{via} on {}", case.device_name(place, route.device))
 }
 
-pub const FORWARDING_DISABLED: Cause = Cause {
+pub static FORWARDING_DISABLED: Cause = Cause {
     name: "forwarding-disabled",
     title: "IP forwarding is off, for the node or for one device",
+    family: Family::Routing,
     happens: "A node routes its pods' packets. Hardening scripts and network managers turn that off.",
     evidence: "Routing dropped a packet that was not for the node, and the sysctl is 0.",
     remedy: "Set the sysctl to 1, and find the file under /etc/sysctl.d that clears it. Where the \
              node forwards by device, as OpenShift does, set it for that device alone. A node that \
              learns its IPv6 route from router advertisements needs accept_ra=2 first.",
-    diagnose: forwarding_disabled,
+    acts: Stops.on(&[Dropped]),
+    explain: forwarding_disabled,
 };
 
 fn forwarding_disabled(case: &Case) -> Option<Explanation> {
-    let (at, drop) = case.routing_drop().filter(|(_, drop)| !drop.is("IP_RPFILTER"))?;
+    let (at, drop) = case.routing_drop().filter(|(_, drop)| !drop.is(DropReason::ReversePath))?;
     let (place, dst) = (at.place(), at.outer_tuple().dst.ip());
     let namespace = case.node_namespace(place).filter(|it| it.owner_of(dst).is_none())?;
     let device = &namespace.ip_link(drop.arrived_on)?.name;
@@ -61,12 +66,13 @@ fn forwarding_disabled(case: &Case) -> Option<Explanation> {
     } else {
         "forwarding is off".into()
     };
-    let found = Explanation::proven(headline, summary)
-        .because(format!("the kernel's account is {}", reasons::source(drop)));
+    let found = Explanation::new(headline, summary).seen(at, reasons::account(drop));
     let advice = "turn forwarding on, and keep the setting in /etc/sysctl.d";
     let set = case.set_sysctl(place, path, 1);
     if dst.is_ipv6() {
-        return Some(keeping_advertised_route(case, place, dst, found.fix(advice), set));
+        return Some(
+            case.aside(|| keeping_advertised_route(case, place, dst, found.fix(advice), set)),
+        );
     }
     // The replies come in by the device that the request leaves by.
     let way_out = || namespace.link(case.route(place, dst, 0)?.device?);
@@ -84,7 +90,7 @@ fn forwards_by_device(case: &Case, place: Place) -> bool {
     const MOST: usize = 16;
     let links = case.namespace(place).into_iter().flat_map(|namespace| &namespace.links);
     let routers = links.filter(|link| {
-        link.kind != "loopback" && link.addresses.iter().any(|net| net.addr().is_ipv4())
+        link.kind != LinkKind::Loopback && link.addresses.iter().any(|net| net.addr().is_ipv4())
     });
     // All are asked for at once, which `any` would not do.
     let settings: Vec<_> =
@@ -122,19 +128,22 @@ fn keeping_advertised_route(
     }
 }
 
-pub const REVERSE_PATH_FILTER: Cause = Cause {
+pub static REVERSE_PATH_FILTER: Cause = Cause {
     name: "reverse-path-filter",
     title: "rp_filter dropped a packet that came in by another device than its reply would take",
+    family: Family::Routing,
     happens: "With a tunnel or a second card, the two directions can use different devices. Strict \
               reverse-path filtering takes that for spoofing.",
     evidence: "Routing dropped the packet, and the route to its source uses another device.",
     remedy: "Make the routes symmetric, or set rp_filter to 2 on the device. The kernel uses the \
              higher of the device's value and that of `all`.",
-    diagnose: reverse_path_filter,
+    acts: Stops.on(&[Dropped]).effect_of(&[&NO_ROUTE]),
+    explain: reverse_path_filter,
 };
 
 fn reverse_path_filter(case: &Case) -> Option<Explanation> {
     let (at, drop) = case.routing_drop().filter(|(at, _)| at.outer_tuple().src.is_ipv4())?;
+    require(drop.is(DropReason::ReversePath) || drop.is_unexplained())?;
     let (place, src) = (at.place(), at.outer_tuple().src.ip());
     let link = case.namespace(place)?.ip_link(drop.arrived_on)?;
     let paths = ["all", &link.name].map(|name| format!("net/ipv4/conf/{name}/rp_filter"));
@@ -145,7 +154,7 @@ fn reverse_path_filter(case: &Case) -> Option<Explanation> {
         1 => back.device != Some(link.index) && !back.is_local,
         _ => back.error.is_some(),
     };
-    require(drop.is("IP_RPFILTER") || fails && drop.is_unexplained())?;
+    require(drop.is(DropReason::ReversePath) || fails)?;
     let summary = format!(
         "rp_filter dropped {} in {}: it came in on {}, but the way back to {src} is {}",
         case.packet(at),
@@ -153,14 +162,18 @@ fn reverse_path_filter(case: &Case) -> Option<Explanation> {
         link.name,
         describe(case, place, back)
     );
-    let found =
-        Explanation::new(drop.is("IP_RPFILTER"), format!("rp_filter drops on {}", link.name), summary)
-            .because(format!(
-                "{} is {all}, and {} is {own}",
-                sysctl_name(&paths[0]),
-                sysctl_name(&paths[1])
-            ))
-            .because(format!("the kernel's account is {}", reasons::source(drop)));
+    let found = Explanation::new(format!("rp_filter drops on {}", link.name), summary)
+        .because(format!(
+            "{} is {all}, and {} is {own}",
+            sysctl_name(&paths[0]),
+            sysctl_name(&paths[1])
+        ))
+        .seen(at, reasons::account(drop))
+        .assuming_if(
+            drop.is_unexplained(),
+            "the kernel gave no reason",
+            "watch TcpExtIPReversePathFilter in `nstat` there",
+        );
     Some(match back.error {
         Some(_) => found.fix(format!("add a route to {src}")),
         None => found
@@ -169,19 +182,49 @@ fn reverse_path_filter(case: &Case) -> Option<Explanation> {
     })
 }
 
-pub const NO_ROUTE: Cause = Cause {
+pub static NO_ROUTE: Cause = Cause {
     name: "no-route",
     title: "there is no usable route to the destination",
+    family: Family::Routing,
     happens: "The route is missing, or only a blackhole, unreachable or prohibit route covers the \
               address, as the one for a node's own pod range does once a pod's route is gone.",
     evidence: "Routing dropped the packet, and the same lookup fails. A server that has no route \
                back to its client is found too.",
     remedy: "Check the CNI's agent on the node, which installs the routes, and its BGP sessions.",
-    diagnose: no_route,
+    acts: Stops.on(&[NotSent, Dropped, Refused, Unanswered]).effect_of(&[&FORWARDING_DISABLED]),
+    explain: |case| no_route_for_call(case).or_else(|| no_route(case)),
 };
+
+fn no_route_for_call(case: &Case) -> Option<Explanation> {
+    let (at, place) = (case.last(), case.last().place());
+    let call = at.call().filter(|call| call.errno != libc::EADDRNOTAVAIL)?;
+    let dst = call.tuple.dst.ip();
+    // Programs try IPv6 on hosts that have none, and then go on with IPv4.
+    let is_global = |address: IpAddr| match address {
+        IpAddr::V4(address) => dst.is_ipv4() && !address.is_loopback(),
+        IpAddr::V6(address) => {
+            dst.is_ipv6() && !address.is_loopback() && !address.is_unicast_link_local()
+        }
+    };
+    let mut addresses = case.namespace(place)?.links.iter().flat_map(|link| &link.addresses);
+    require(addresses.any(|net| is_global(net.addr())))?;
+    let route = case.route(place, dst, 0).filter(|route| route.error == Some(call.errno))?;
+    let summary = format!(
+        "in {}, {}: the lookup for {dst} finds {}",
+        case.place(place),
+        super::call::in_words(call),
+        describe(case, place, route)
+    );
+    let found =
+        Explanation::new(format!("no route to {dst}"), summary).seen(at, "no packet was made");
+    Some(found.fix(format!(
+        "restore the default route there, or add one for {dst}. Even a Service's address needs one, since the lookup comes before NAT"
+    )))
+}
 
 fn no_route(case: &Case) -> Option<Explanation> {
     let Some((at, drop)) = case.routing_drop() else { return no_route_back(case) };
+    require(!drop.is(DropReason::ReversePath))?;
     let (place, tuple) = (at.place(), at.outer_tuple());
     let (dst, mark) = (tuple.dst.ip(), at.seen.mark);
     let plain = case.route(place, dst, mark)?;
@@ -194,17 +237,34 @@ fn no_route(case: &Case) -> Option<Explanation> {
             Route(RouteQuery { netns: place.netns, dst, src: Some(tuple.src.ip()), input, mark })
         )
     };
-    let route = if plain.error.is_none() && drop.is("IP_INNOROUTES") { as_input()? } else { plain };
-    require(route.error.is_some() && !drop.is("IP_RPFILTER"))?;
+    let route =
+        if plain.error.is_none() && drop.is(DropReason::NoRouteIn) { as_input()? } else { plain };
+    require(route.error.is_some())?;
     let summary = format!(
         "{} was dropped in {}, where the lookup for {dst} finds {}",
         case.packet(at),
         case.place(place),
         describe(case, place, route)
     );
-    let found = Explanation::proven(format!("no route to {dst}"), summary)
-        .because(format!("the kernel's account is {}", reasons::source(drop)))
+    let found = Explanation::new(format!("no route to {dst}"), summary)
+        .seen(at, reasons::account(drop))
         .and(case.refusal());
+    let holder = case.aside(|| case.legs().pop()?.missed(case));
+    let choice = case.aside(|| case.choice(place));
+    if let Some(rule) = choice.as_ref().filter(|it| it.route.is_none()).map(|it| &it.rule.text) {
+        let found = found.adding(format!("the policy rule `{rule}` refuses it"));
+        return Some(found.fix("remove or narrow that rule, in whatever added it"));
+    }
+    let found = found.and(choice.as_ref().map(|it| format!("that is {}", it.in_words())));
+    if let Some((holder, port)) = holder {
+        let found = found
+            .because(format!("{dst} is held by {holder}"))
+            .and(choice.and_then(|it| it.sibling_route()));
+        return Some(found.fix(format!(
+            "restore the route to {dst} by {}: recreate the pod, or restart the CNI's agent",
+            port.name
+        )));
+    }
     Some(found.fix(format!(
         "check that {dst} still exists, and why the CNI has not installed its route: `{}`",
         case.command(place, format!("ip route show table all match {dst}"))
@@ -214,7 +274,7 @@ fn no_route(case: &Case) -> Option<Explanation> {
 /// A reply that cannot be routed is never made, so there is no drop to see.
 fn no_route_back(case: &Case) -> Option<Explanation> {
     let at = case.last();
-    require(case.kind == BreakKind::Unanswered && case.is_opening() && !at.is_transmit())?;
+    require(case.kind == Unanswered && case.is_opening() && !at.is_transmit())?;
     let (place, client) = (at.place(), at.tuple().src.ip());
     case.local_owner(place, at.tuple().dst.ip())?;
     let route = case.route(place, client, 0).filter(|route| route.error.is_some())?;
@@ -224,22 +284,27 @@ fn no_route_back(case: &Case) -> Option<Explanation> {
         case.place(place),
         describe(case, place, route)
     );
-    let found = Explanation::likely(format!("no route back to {client}"), summary).because(case.fate());
+    let found = Explanation::new(format!("no route back to {client}"), summary)
+        .because(case.fate())
+        .assuming("no reply was seen to fail for that", format!("ping {client} from there"));
     Some(found.fix("restore the default route there, or recreate the pod"))
 }
 
-pub const MARK_SELECTS_WRONG_TABLE: Cause = Cause {
+pub static MARK_SELECTS_WRONG_TABLE: Cause = Cause {
     name: "mark-selects-wrong-table",
     title: "the packet's mark selects a routing table that does not know the destination",
+    family: Family::Routing,
     happens: "Two programs use the same mark bit: a VPN or a second CNI has a policy rule for a \
               mark that kube-proxy or the CNI sets for another purpose.",
     evidence: "With its mark, the packet's lookup fails or takes a default route; without it, there \
                is a specific route by another device. The packet went the marked way.",
     remedy: "Move one of the programs to another mark bit, or narrow the policy rule.",
-    diagnose: mark_selects_wrong_table,
+    acts: Diverts.on(LOST).leads_to(&[&super::beyond::NOT_MASQUERADED]),
+    explain: mark_selects_wrong_table,
 };
 
 fn mark_selects_wrong_table(case: &Case) -> Option<Explanation> {
+    require(case.last().seen.mark != 0)?;
     let at =
         case.routing_drop().map(|(at, _)| at).or_else(|| case.exit_from(case.last().place()))?;
     let (place, dst, mark) = (at.place(), at.outer_tuple().dst.ip(), at.seen.mark);
@@ -269,13 +334,14 @@ fn mark_selects_wrong_table(case: &Case) -> Option<Explanation> {
         describe(case, place, marked),
         describe(case, place, plain)
     );
-    let found = Explanation::new(
-        has_failed || is_on_node,
-        format!("mark {mark:#x} selects table {}", rule.table),
-        summary,
-    )
-    .because(format!("the policy rule is {}", rule.text))
-    .because(case.fate());
+    let found = Explanation::new(format!("mark {mark:#x} selects table {}", rule.table), summary)
+        .because(format!("the policy rule is {}", rule.text))
+        .seen(at, case.fate())
+        .assuming_if(
+            !has_failed && !is_on_node,
+            "the marked way may be meant, and may lead there too",
+            "try again without that rule",
+        );
     Some(found.fix(
         "give that rule's owner and whatever sets the mark different bits, or narrow the rule",
     ))

@@ -6,7 +6,10 @@ use ipnet::IpNet;
 
 use super::kubernetes;
 use super::prelude::*;
-use events::rule::{NoEndpoints, Rule, RuleSearch, ServicePort, ServiceRules};
+use events::rule::{NoEndpoints, RuleSearch, ServicePort, ServiceRules};
+
+pub static CAUSES: &[&Cause] =
+    &[&NO_ENDPOINTS, &NO_LOCAL_ENDPOINTS, &RULES_MISSING, &REQUEST_UNTRACKED];
 
 pub fn name(port: &ServicePort) -> String {
     match &port.name {
@@ -36,10 +39,9 @@ fn siblings(rules: Option<&ServiceRules>) -> impl Iterator<Item = String> {
 }
 
 /// The rule with which kube-proxy stands in for missing endpoints, if that is what acted.
-fn stand_in<'a>(case: &Case<'a>) -> Option<(&'a RuleSearch, &'a Rule, &'a NoEndpoints)> {
+fn stand_in<'a>(case: &Case<'a>) -> Option<(&'a RuleSearch, &'a NoEndpoints)> {
     let search = rules::behind_drop(case, case.trip)?;
-    let rule = rules::sole(search)?;
-    Some((search, rule, rule.no_endpoints.as_ref()?))
+    Some((search, rules::sole(search)?.no_endpoints.as_ref()?))
 }
 
 /// Such as `kubectl -n kube-system describe service kube-dns`.
@@ -49,9 +51,10 @@ fn describe_command(service: &str) -> Option<String> {
     Some(format!("`kubectl -n {} describe service {}`", shell_word(namespace), shell_word(name)))
 }
 
-pub const NO_ENDPOINTS: Cause = Cause {
+pub static NO_ENDPOINTS: Cause = Cause {
     name: "service-no-endpoints",
     title: "the Service port has no endpoints",
+    family: Family::Service,
     happens: "No ready pod backs the port, so kube-proxy refuses its traffic: with a commented rule \
               in iptables, a map element in nftables, or an empty virtual server in IPVS. ICMP \
               errors are rate-limited, so some clients are refused and others time out.",
@@ -60,31 +63,36 @@ pub const NO_ENDPOINTS: Cause = Cause {
     remedy: "If another port of the Service has endpoints, check this port's targetPort: a name \
              must match a container port of the same protocol. Otherwise check the selector, and \
              that the pods are ready.",
-    diagnose: no_endpoints,
+    acts: Stops.on(&[Dropped]),
+    explain: no_endpoints,
 };
 
 fn no_endpoints(case: &Case) -> Option<Explanation> {
-    let found = empty_port(case).filter(|_| !kubernetes::is_kept_local(case, case.last()))?;
-    Some(kubernetes::why_empty(case, case.last().tuple().dst, found))
+    let found = empty_port(case)?;
+    require(!is_kept_local(case) && answered_for_balancer(case).is_none())?;
+    Some(case.aside(|| kubernetes::why_empty(case, case.last().tuple().dst, found)))
+}
+
+/// kube-proxy's rule says which it is, and only the API tells one empty virtual server from another.
+fn is_kept_local(case: &Case) -> bool {
+    let ask_api = || kubernetes::is_kept_local(case, case.last());
+    if case.aside(|| stand_in(case)).is_some() { case.aside(ask_api) } else { ask_api() }
 }
 
 fn empty_port(case: &Case) -> Option<Explanation> {
     let (at, _) = case.drop().filter(|(_, drop)| drop.is_netfilter() && case.is_request())?;
     let (target, protocol) = (at.tuple().dst, case.flow.protocol);
-    let known = case.service(at.place(), target);
-    let port = known.and_then(|rules| rules.port.as_ref());
-    let has_no_server = case.trip.find(|event| *event == Event::IpvsNoServer).is_some();
-    let found = if has_no_server { None } else { stand_in(case) };
-    let (service, by, is_proven) = match found {
-        Some((_, _, empty)) if empty.local_only => return None,
-        Some((search, _, empty)) => (Some(&*empty.service), "kube-proxy's rule", search.confirmed),
-        None if has_no_server => (None, "IPVS", true),
-        None => {
-            require(port?.backend.is_none() && port?.endpoints.is_empty())?;
-            require(rules::behind_drop(case, case.trip)?.candidates.is_empty())?;
-            (None, "IPVS", false)
-        }
-    };
+    let no_server = case.trip.find(|event| *event == Event::IpvsNoServer);
+    let by_rule = if no_server.is_some() { None } else { stand_in(case) };
+    if by_rule.is_none() && no_server.is_none() {
+        require(rules::behind_drop(case, case.trip)?.candidates.is_empty())?;
+        let port = case.service(at.place(), target)?.port.as_ref()?;
+        require(port.backend.is_none() && port.endpoints.is_empty())?;
+    }
+    require(by_rule.is_none_or(|(_, empty)| !empty.local_only))?;
+    let known = case.aside(|| case.service(at.place(), target));
+    let service = by_rule.map(|(_, empty)| &*empty.service);
+    let by = if by_rule.is_some() { "kube-proxy's rule" } else { "IPVS" };
     let label = service.map_or_else(|| format!("{target}/{protocol}"), String::from);
     let address = service.map(|_| format!(" ({target}/{protocol})")).unwrap_or_default();
     let working = known.and_then(|rules| rules.siblings.iter().find(|it| !it.endpoints.is_empty()));
@@ -102,43 +110,72 @@ fn empty_port(case: &Case) -> Option<Explanation> {
     );
     let look =
         service.and_then(describe_command).map(|it| format!(", with {it}")).unwrap_or_default();
-    let found = Explanation::new(is_proven, format!("no endpoints for {label}"), summary).fix(match working {
+    let found = Explanation::new(format!("no endpoints for {label}"), summary).fix(match working {
         Some(_) => format!(
             "the pods are there, so check this port's targetPort{look}: a name must match a container port of protocol {}",
             protocol.name().to_uppercase()
         ),
         None => format!("check that the Service's selector matches pods, and that they are ready{look}"),
     });
-    let found = match found {
-        Some((search, rule, _)) => {
-            found.blaming(case, at, rule).and(rules::caveats(case, at, search))
-        }
-        None => found.because(format!(
-            "the IPVS virtual server {target}/{protocol} has no real server to use"
-        )),
+    let is_empty = format!("the IPVS virtual server {target}/{protocol} has no real server to use");
+    let found = match (by_rule, no_server) {
+        (Some((search, _)), _) => found.dropped_by(case, at, search),
+        (_, Some(at)) => found.seen(at, is_empty),
+        _ => found
+            .because(is_empty)
+            .assuming("IPVS was not seen to refuse it", "check `ipvsadm -Ln`"),
     };
     Some(found.and(siblings(known)).and(case.refusal()))
 }
 
-pub const NO_LOCAL_ENDPOINTS: Cause = Cause {
+pub static NO_LOCAL_ENDPOINTS: Cause = Cause {
     name: "service-no-local-endpoints",
     title: "the Service's traffic policy is Local, and this node has none of its pods",
+    family: Family::Service,
     happens: "With internalTrafficPolicy or externalTrafficPolicy set to Local, a node uses only \
               its own pods, and kube-proxy drops the traffic where there are none.",
     evidence: "kube-proxy's rule or map element for that case dropped the packet.",
     remedy: "Run a pod of the Service on this node, send the traffic to a node that has one, or \
              set the policy to Cluster.",
-    diagnose: no_local_endpoints,
+    acts: Stops.on(&[Dropped]),
+    explain: no_local_endpoints,
 };
 
 fn no_local_endpoints(case: &Case) -> Option<Explanation> {
-    // IPVS has no such rule, and only the API tells its empty virtual server from any other.
-    let by_api = || empty_port(case).filter(|_| kubernetes::is_kept_local(case, case.last()));
-    Some(kubernetes::why_none_local(case, case.last(), local_only(case).or_else(by_api)?))
+    let found = local_only(case).or_else(|| empty_port(case).filter(|_| is_kept_local(case)));
+    let found = found.or_else(|| answered_for_balancer(case))?;
+    Some(case.aside(|| kubernetes::why_none_local(case, case.last(), found)))
+}
+
+/// IPVS mode gives every node a balancer's address, and each answers ARP for it unless strictARP is set.
+fn answered_for_balancer(case: &Case) -> Option<Explanation> {
+    let (at, place) = (case.last(), case.last().place());
+    require(empty_port(case).is_some() && stand_in(case).is_none())?;
+    let (target, namespace) = (at.tuple().dst, case.namespace(place)?);
+    let uplink = namespace.ip_link(case.arrival(at)?.seen.device.index)?;
+    let owner = namespace.owner_of(target.ip()).filter(|it| it.kind == LinkKind::Dummy)?;
+    require(uplink.is_on_link(target.ip()) && uplink.is_on_link(at.tuple().src.ip()))?;
+    let ignores = ["all", &uplink.name]
+        .map(|it| case.number(place, &format!("net/ipv4/conf/{it}/arp_ignore")));
+    require(ignores == [Some(0); 2])?;
+    let summary = format!(
+        "{} has no local endpoint for {target}, yet it answers ARP for that address on {}, since {} has it and arp_ignore is 0",
+        case.place(place),
+        uplink.name,
+        owner.name
+    );
+    let found =
+        Explanation::new(format!("no local endpoints for {target}"), summary).seen(at, case.fate());
+    let is_known = case.aside(|| kubernetes::is_kept_local(case, at));
+    Some(
+        found
+            .assuming_if(!is_known, "the Service may have no endpoint on any node", "look at its endpoints and its externalTrafficPolicy with kubectl")
+            .fix("set kube-proxy's ipvs.strictARP to true, so that only the node that the balancer chose answers"),
+    )
 }
 
 fn local_only(case: &Case) -> Option<Explanation> {
-    let (search, rule, empty) = stand_in(case).filter(|(.., empty)| empty.local_only)?;
+    let (search, empty) = stand_in(case).filter(|(.., empty)| empty.local_only)?;
     let (at, service) = (case.last(), &empty.service);
     let summary = format!(
         "the Service port {service} ({}/{}) has a Local traffic policy and no endpoint in {}, so kube-proxy's rule dropped the request",
@@ -146,23 +183,24 @@ fn local_only(case: &Case) -> Option<Explanation> {
         case.flow.protocol,
         case.place(at.place())
     );
-    let found = Explanation::new(search.confirmed, format!("no local endpoints for {service}"), summary)
-        .blaming(case, at, rule)
-        .and(rules::caveats(case, at, search));
+    let found = Explanation::new(format!("no local endpoints for {service}"), summary)
+        .dropped_by(case, at, search);
     Some(found.fix(
         "run one of its pods on this node, or set its internalTrafficPolicy or externalTrafficPolicy to Cluster",
     ))
 }
 
-pub const REQUEST_UNTRACKED: Cause = Cause {
+pub static REQUEST_UNTRACKED: Cause = Cause {
     name: "request-untracked",
     title: "a NOTRACK rule exempts the request, so the Service's address is not translated",
+    family: Family::Service,
     happens: "NAT needs conntrack. A rule in the raw table that is meant for node-local DNS or for \
               speed also matches a Service address, whose packets then follow the default route.",
     evidence: "The node has rules for the Service, and the request left untracked and untranslated.",
     remedy: "Narrow the rule so that it leaves Service addresses alone. The finding's command exempts \
              this client and port.",
-    diagnose: request_untracked,
+    acts: Diverts.on(LOST),
+    explain: request_untracked,
 };
 
 fn request_untracked(case: &Case) -> Option<Explanation> {
@@ -178,14 +216,15 @@ fn request_untracked(case: &Case) -> Option<Explanation> {
     require(case.local_owner(place, target.ip()).is_none())?;
     let port =
         case.service(place, target)?.port.as_ref().filter(|port| !port.endpoints.is_empty())?;
-    let rule = rules::behind_notrack(case, at).and_then(rules::sole);
+    let rule = case.aside(|| rules::behind_notrack(case, at)).and_then(rules::sole);
     let summary = format!(
         "{} exempted the request from conntrack in {}, so it was never translated for {}",
         rule.map_or("a NOTRACK rule".into(), rules::name),
         case.place(place),
         name(port)
     );
-    let found = Explanation::proven("request skipped DNAT by NOTRACK", summary)
+    let found = Explanation::new("request skipped DNAT by NOTRACK", summary)
+        .seen(at, format!("it was untracked {}", case.at(at)))
         .because(case.fate())
         .fix("narrow the NOTRACK rule so that it spares Service addresses");
     Some(rule.into_iter().fold(found, |found, rule| {
@@ -193,9 +232,10 @@ fn request_untracked(case: &Case) -> Option<Explanation> {
     }))
 }
 
-pub const RULES_MISSING: Cause = Cause {
+pub static RULES_MISSING: Cause = Cause {
     name: "service-rules-missing",
     title: "the node has no rules for the Service, so its address is not translated",
+    family: Family::Service,
     happens: "A Service address exists only in each node's rules. Without them the packet follows \
               the default route, and nothing out there answers. In nftables and IPVS mode, \
               kube-proxy refuses a port that the Service lacks.",
@@ -204,20 +244,18 @@ pub const RULES_MISSING: Cause = Cause {
                packet was routed untranslated. Or kube-proxy's guard for Service addresses stopped it.",
     remedy: "Check that the Service has this port and protocol, that kube-proxy runs on the node, \
              and what its log says.",
-    diagnose: |case| no_such_port(case).or_else(|| rules_missing(case)),
+    acts: Diverts.on(LOST),
+    explain: |case| no_such_port(case).or_else(|| rules_missing(case)),
 };
 
-/// The guard with which kube-proxy refused a Service's address, after no port's rule had matched.
-pub fn stopped_by_guard<'a>(case: &Case<'a>) -> Option<(&'a RuleSearch, &'a Rule)> {
-    let search = rules::behind_drop(case, case.trip).filter(|_| case.is_request())?;
-    let rule = rules::sole(search).filter(|rule| firewall::Manager::is_service_guard(rule))?;
-    Some((search, rule))
-}
-
+/// kube-proxy's guard refused a Service's address, after no port's rule had matched.
 fn no_such_port(case: &Case) -> Option<Explanation> {
-    let ((search, rule), at) = (stopped_by_guard(case)?, case.last());
+    require(case.is_request())?;
+    let (search, at) = (rules::behind_drop(case, case.trip)?, case.last());
+    require(rules::sole(search).is_some_and(firewall::Manager::is_service_guard))?;
     let (target, protocol) = (at.tuple().dst, case.flow.protocol);
-    let known = case.service(at.place(), target).filter(|_| protocol != Protocol::Icmp);
+    let known =
+        case.aside(|| case.service(at.place(), target)).filter(|_| protocol != Protocol::Icmp);
     let ports = known.map_or(&[][..], |known| &known.siblings);
     let spelled = list(ports.iter().map(|it| format!("{}/{}", it.address.port(), it.protocol)));
     let (contrast, advice) = match known {
@@ -243,16 +281,15 @@ fn no_such_port(case: &Case) -> Option<Explanation> {
         "{} had no rule for the Service address {label}, so kube-proxy's guard refused the request{contrast}",
         case.place(at.place())
     );
-    let found = Explanation::new(search.confirmed, format!("no rules for {label}"), summary)
-        .blaming(case, at, rule)
+    let found = Explanation::new(format!("no rules for {label}"), summary)
+        .dropped_by(case, at, search)
         .and(siblings(known))
-        .and(rules::caveats(case, at, search))
         .and(case.refusal())
         .fix(advice);
     Some(if protocol == Protocol::Icmp {
         found
     } else {
-        kubernetes::why_no_rules(case, target, found)
+        case.aside(|| kubernetes::why_no_rules(case, target, found))
     })
 }
 
@@ -260,11 +297,12 @@ fn rules_missing(case: &Case) -> Option<Explanation> {
     require(
         case.is_opening() && case.flow.backend().is_none() && case.flow.protocol != Protocol::Icmp,
     )?;
+    require(!case.trip.path().any(Sighting::is_delivery))?;
     let (place, target) = (case.proxy_node()?, case.flow.asked().dst);
     let known = case.service(place, target).filter(|rules| rules.port.is_none())?;
     let (exit, owner) = (case.exit_from(place), case.local_owner(place, target.ip()));
     // IPVS mode gives the node every Service address, on a device that carries nothing.
-    let is_virtual = owner.is_some_and(|link| link.kind == "dummy")
+    let is_virtual = owner.is_some_and(|link| link.kind == LinkKind::Dummy)
         && known.siblings.iter().any(|it| it.backend.is_none());
     require(
         exit.is_some()
@@ -298,10 +336,11 @@ fn rules_missing(case: &Case) -> Option<Explanation> {
         }
     };
     let found =
-        Explanation::new(is_service || is_virtual, format!("no rules for {target}/{protocol}"), summary)
+        Explanation::new(format!("no rules for {target}/{protocol}"), summary)
             .and(is_in_range.then(|| format!("{} is within --service-cidr", target.ip())))
             .and(near.map(|near| format!("it is taken for a Service address because it lies beside {near}, which the node translates")))
             .and(siblings(Some(known)))
-            .because(case.fate());
-    Some(kubernetes::why_no_rules(case, target, found.fix(advice)))
+            .seen(case.last(), case.fate())
+            .assuming_if(!is_service && !is_virtual, format!("{} may be no Service's address", target.ip()), "give the Service range with --service-cidr");
+    Some(case.aside(|| kubernetes::why_no_rules(case, target, found.fix(advice))))
 }

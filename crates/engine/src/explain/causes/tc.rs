@@ -4,6 +4,8 @@ use super::prelude::*;
 use events::link::TcFilter;
 use events::observation::TcSite;
 
+pub static CAUSES: &[&Cause] = &[&DROP, &REDIRECT];
+
 /// One tc hook, and which of its programs and filters can have acted.
 struct Hook<'a> {
     at: &'a Sighting,
@@ -44,8 +46,17 @@ impl<'a> Hook<'a> {
         if self.egress { "egress" } else { "ingress" }
     }
 
-    fn is_certain(&self) -> bool {
-        self.suspects.len() == 1
+    /// The hook was seen to act. Which of its programs did is known only if there is one suspect.
+    fn explanation(&self, case: &Case, verb: &str, summary: String) -> Explanation {
+        Explanation::new(self.headline(verb), summary)
+            .and(case.aside(|| local_destination(case, self.at)))
+            .and(self.evidence(case))
+            .assuming_if(
+                self.suspects.len() != 1,
+                "which program or filter acted is not known",
+                "compare their counters with `tc -s filter`, or ask whatever loaded them",
+            )
+            .fix(case.aside(|| advice(case, self.at)))
     }
 
     /// Such as "BPF program from_pod (id 7, TCX) on the ingress of veth3 in node node-1".
@@ -121,9 +132,10 @@ fn advice(case: &Case, at: &Sighting) -> &'static str {
     }
 }
 
-pub const DROP: Cause = Cause {
+pub static DROP: Cause = Cause {
     name: "tc-drop",
     title: "a tc program or filter dropped the packet",
+    family: Family::Filter,
     happens: "CNIs such as Cilium and Calico route and filter in BPF programs on a device's tc \
               hooks, before netfilter. Their drops show in no rule counter.",
     evidence: "The kernel reported the drop on that hook. Markers between TCX programs, and a \
@@ -131,32 +143,33 @@ pub const DROP: Cause = Cause {
     remedy: "Ask the program's owner why: `cilium monitor --type drop`, for one. If the destination \
              is a local address on a down device, as node-local DNS has, the program does not count \
              it as local; the device is not at fault.",
-    diagnose: dropped,
+    acts: Stops.on(&[Dropped]),
+    explain: dropped,
 };
 
 fn dropped(case: &Case) -> Option<Explanation> {
     let (at, drop) = case.drop().filter(|(_, drop)| drop.is_tc())?;
-    let egress = drop.is("TC_EGRESS") || drop.tc.egress && !drop.is("TC_INGRESS");
+    let egress = drop.is(DropReason::TcEgress) || drop.tc.egress && !drop.is(DropReason::TcIngress);
     let hook = Hook::of(case, at, TcSite { egress, ..drop.tc }, "drop");
     let unseen = if egress { "" } else { ", before the stack saw it" };
     let summary = format!("{} was dropped by {}{unseen}", case.packet(at), hook.culprit(case));
-    let found = Explanation::new(hook.is_certain(), hook.headline("dropped"), summary)
-        .because(format!("the kernel's account is {}", reasons::source(drop)))
-        .and(local_destination(case, at))
-        .and(hook.evidence(case));
-    Some(found.fix(advice(case, at)))
+    Some(hook.explanation(case, "dropped", summary).seen(at, reasons::account(drop)))
 }
 
-pub const REDIRECT: Cause = Cause {
+pub static REDIRECT: Cause = Cause {
     name: "tc-redirect",
     title: "a tc program or filter sent the packet past the host's stack",
+    family: Family::Filter,
     happens: "A redirect skips routing and netfilter. That is how some CNIs work, and it breaks a \
               packet that needed the stack: one for a local address or a Service, or a reply whose \
               NAT had to be undone.",
     evidence: "The packet was redirected, it needed the stack or died at once, and the finding \
                says where it went. A redirect that delivers is healthy.",
     remedy: "Have the program's owner pass this traffic to the stack.",
-    diagnose: redirected,
+    acts: Diverts
+        .on(ASTRAY)
+        .leads_to(&[&super::reply::BYPASSED_NAT_NODE, &super::service::RULES_MISSING]),
+    explain: redirected,
 };
 
 fn redirected(case: &Case) -> Option<Explanation> {
@@ -173,47 +186,32 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Explanati
         later.next_if(|at| matches!(at.seen.event, Event::Redirect(_))).map(|at| &at.seen.event);
     let site = if let Some(Event::Redirect(site)) = site { Some(*site) } else { None };
     let next = later.find(|at| !matches!(at.seen.event, Event::Redirect(_)))?;
-    let has_failed = next.drop().is_some_and(|drop| {
-        ["redirect", "mirred", "__bpf_tx"].iter().any(|it| drop.function.contains(it))
-    });
-    let is_seen = site.is_some() || next.seen.redirected && !came.seen.redirected || has_failed;
-    require(is_seen || came.is_receive())?;
-    // Whatever has an entry went through netfilter, and routing would have lowered the TTL.
-    require(
-        is_seen
-            || next.packet.ttl == came.packet.ttl
-            || case.local_owner(place, came.tuple().dst.ip()).is_some(),
-    )?;
-    require(
-        is_seen
-            || next.is_transmit() && next.place() == place && next.seen.tracking == Tracking::None,
-    )?;
     require(next.tuple() == came.tuple() && next.tunnel().is_some() == came.tunnel().is_some())?;
+    let has_failed = next.drop().is_some_and(|drop| drop.is_in(Subsystem::Redirect));
+    let is_seen = site.is_some() || next.seen.redirected && !came.seen.redirected || has_failed;
+    require(is_seen || skipped_the_stack(case, came, next))?;
     let namespace = case.node_namespace(place)?;
-    let master = |at: &Sighting| namespace.link(at.seen.device.index).and_then(|link| link.master);
-    require(is_seen || master(came).is_none() || master(came) != master(next))?;
     let site = site.unwrap_or(TcSite { egress: came.is_transmit(), ..TcSite::default() });
     let hook = Hook::of(case, came, site, "redirect");
     require(!hook.suspects.is_empty())?;
 
     let (dst, has_left) = (came.outer_tuple().dst, next.is_transmit());
-    let is_nat_due = case.kind == BreakKind::WrongSource
-        && case.flow.translation().is_some_and(|at| at.place() == place);
+    let is_nat_due =
+        case.kind == WrongSource && case.flow.translated_at().is_some_and(|at| at.place() == place);
     let is_untranslated = case.is_request() && case.flow.backend().is_none();
     let is_service = || {
         case.selector.is_service(dst)
             || case.service(place, dst).is_some_and(|it| it.port.is_some())
     };
     // Cilium hands packets to the host through a veth pair that has both ends there.
-    let is_back_in_stack = later.any(|at| at.is_receive() && at.place() == place);
-    let harm = if has_failed
-        || is_seen
-            && next
-                .drop()
-                .is_some_and(|drop| !drop.is_netfilter() && !drop.is_tc() && next.place() == place)
-    {
+    let is_in_stack =
+        |at: &Sighting| at.is_receive() || at.drop().is_some_and(|it| it.is_netfilter());
+    let is_back_in_stack = later.any(|at| at.place() == place && is_in_stack(at));
+    let is_unfiltered_drop = next.drop().is_some_and(|drop| !drop.is_netfilter() && !drop.is_tc());
+    let died_at_once = is_seen && is_unfiltered_drop && next.place() == place;
+    let harm = if has_failed || died_at_once {
         "it could not be sent there".into()
-    } else if is_back_in_stack && !case.last().is_drop_for("OTHERHOST") {
+    } else if is_back_in_stack && !case.last().is_drop_for(DropReason::OtherHost) {
         return None;
     } else if has_left && namespace.owner_of(dst.ip()).is_some() {
         format!("it never reached {dst} on this node")
@@ -226,8 +224,9 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Explanati
     } else {
         let (end, drop) = case.drop().filter(|_| is_seen)?;
         require(
-            drop.is("OTHERHOST")
-                || drop.is("IP_INADDRERRORS") && case.node_namespace(end.place()).is_none(),
+            drop.is(DropReason::OtherHost)
+                || drop.is(DropReason::NotForThisHost)
+                    && case.node_namespace(end.place()).is_none(),
         )?;
         "it came to a device that it was not meant for".into()
     };
@@ -238,16 +237,28 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Explanati
         hook.culprit(case),
         if hook.egress { "" } else { ", past the host's stack" }
     );
-    let found = Explanation::new(is_seen && hook.is_certain(), hook.headline("redirected"), summary)
-        .and(local_destination(case, came))
-        .because(case.fate())
-        .and(hook.evidence(case));
-    Some(found.fix(advice(case, came)))
+    Some(hook.explanation(case, "redirected", summary).seen(next, case.fate()).assuming_if(
+        !is_seen,
+        "the redirect itself was not seen",
+        "ask whatever loaded it where it sends this packet",
+    ))
+}
+
+/// The packet went from one device to another, and was neither tracked, routed nor bridged.
+fn skipped_the_stack(case: &Case, came: &Sighting, next: &Sighting) -> bool {
+    let went_on = came.is_receive() && next.is_transmit() && next.place() == came.place();
+    let is_unrouted = || {
+        next.packet.ttl == came.packet.ttl
+            || case.local_owner(came.place(), came.tuple().dst.ip()).is_some()
+    };
+    let master = |at: &Sighting| case.link(at)?.master;
+    let is_bridged = || master(came).is_some() && master(came) == master(next);
+    went_on && next.seen.tracking == Tracking::None && is_unrouted() && !is_bridged()
 }
 
 /// The device of the local pod that the packet was for, if it went out to the network instead.
 fn missed_pod<'a>(case: &Case<'a>, came: &Sighting, next: &Sighting) -> Option<&'a Link> {
-    require(std::ptr::eq(case.silent_exit()?, next) && case.link(next)?.kind != "ifb")?;
+    require(std::ptr::eq(case.silent_exit()?, next) && case.link(next)?.kind != LinkKind::Ifb)?;
     if came.is_transmit() {
         return case.link(came).filter(|_| case.is_toward_pod(came));
     }

@@ -4,10 +4,10 @@ use super::Manager;
 use super::commands::insert_exception;
 use super::traffic::Traffic;
 use crate::explain::case::{Case, list};
-use crate::explain::cause::Explanation;
+use crate::explain::explanation::Explanation;
+use crate::track::trip::Sighting;
 use events::observation::Tracking;
 use events::rule::Rule;
-use crate::track::trip::Sighting;
 use events::text::shell_word;
 
 /// Adds the fix for a rule that dropped or rejected the packet at this sighting.
@@ -38,10 +38,6 @@ pub fn keep_tracked(case: &Case, at: &Sighting, rule: &Rule) -> Option<String> {
 type Advice = (String, Vec<String>);
 
 fn by_hand(case: &Case, at: &Sighting, rule: &Rule, traffic: Traffic) -> Advice {
-    let advice = format!(
-        "accept {traffic} in {}, and keep that in whatever loads these rules. Nothing else is opened",
-        rule.chain
-    );
     // The raw table comes before conntrack, and an untracked reply has no state either.
     let is_tracked = rule.table != "raw" && at.seen.tracking != Tracking::Untracked;
     let traffic = Traffic { established_only: traffic.established_only && is_tracked, ..traffic };
@@ -49,6 +45,14 @@ fn by_hand(case: &Case, at: &Sighting, rule: &Rule, traffic: Traffic) -> Advice 
     let is_forwarded =
         [traffic.src, traffic.dst].iter().all(|&end| case.local_owner(at.place(), end).is_none());
     let replies = (is_forwarded && is_tracked && !traffic.is_reply).then(|| traffic.replies());
+    let mut advice = format!(
+        "accept {traffic} in {}, and keep that in whatever loads these rules. That lets in whoever \
+         sends from that address, so everyone behind it if it is a NAT's",
+        rule.chain
+    );
+    if replies.is_none() && !traffic.is_reply {
+        advice += ". If the replies are filtered too, the next trace gives their rule";
+    }
     // To accept in the nat table is to skip the translation.
     let wanted = [traffic].into_iter().chain(replies).filter(|_| rule.table != "nat");
     (advice, wanted.map_while(|traffic| insert_exception(rule, traffic)).collect())
@@ -102,7 +106,13 @@ fn firewalld(rule: &Rule, traffic: Traffic) -> Advice {
     (advice, ["", "--permanent "].map(command).into())
 }
 
-fn docker(case: &Case, at: &Sighting, rule: &Rule, traffic: Traffic, found: Explanation) -> Explanation {
+fn docker(
+    case: &Case,
+    at: &Sighting,
+    rule: &Rule,
+    traffic: Traffic,
+    found: Explanation,
+) -> Explanation {
     let is_id = |id: &&str| id.len() == 12 && id.bytes().all(|byte| byte.is_ascii_hexdigit());
     let network_of = |address| {
         let links = &case.namespace(at.place())?.links;

@@ -2,8 +2,8 @@
 
 use super::Manager;
 use super::traffic::Traffic;
-use events::entrance::Entrance;
 use crate::report::ShownRule;
+use events::entrance::Entrance;
 use events::rule::{Backend, Rule};
 use events::text::{iptables_comment, shell_word};
 
@@ -38,15 +38,15 @@ pub fn list_command(rule: &Rule, entrance: &Entrance) -> String {
     format!("{entrance}{command}")
 }
 
-/// Accepts the traffic just ahead of the rule, or at the head of a chain whose policy drops it.
+/// Accepts the traffic just ahead of the rule. Ahead of a policy is the chain's end, so that the
+/// chain's guards still see the packet.
 pub fn insert_exception(rule: &Rule, traffic: Traffic) -> Option<String> {
     if rule.backend != Backend::Nftables {
-        let position = rule.position.unwrap_or(1);
-        return Some(format!(
-            "{} {position} {} -j ACCEPT",
-            iptables(rule, "-I")?,
-            traffic.iptables()
-        ));
+        let place = match rule.position {
+            Some(position) => format!("{} {position}", iptables(rule, "-I")?),
+            None => iptables(rule, "-A")?,
+        };
+        return Some(format!("{place} {} -j ACCEPT", traffic.iptables()));
     }
     // ebtables can no longer read its table once nft has written there.
     let is_ebtables =
@@ -54,8 +54,12 @@ pub fn insert_exception(rule: &Rule, traffic: Traffic) -> Option<String> {
     // These families see packets that conntrack has not.
     let lacks_state = matches!(&*rule.family, "bridge" | "netdev") && traffic.established_only;
     let chain = nft_place(rule, &rule.chain).filter(|_| !is_ebtables && !lacks_state)?;
-    let position = rule.handle.map(|handle| format!(" position {handle}")).unwrap_or_default();
-    Some(format!("nft insert rule {chain}{position} {} accept", traffic.nft()))
+    Some(match rule.handle {
+        Some(handle) => {
+            format!("nft insert rule {chain} position {handle} {} accept", traffic.nft())
+        }
+        None => format!("nft add rule {chain} {} accept", traffic.nft()),
+    })
 }
 
 /// Never for a policy, a default deny, a guard, or a rule that a program would put back.

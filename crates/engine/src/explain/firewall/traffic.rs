@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use events::Protocol;
 use crate::track::trip::{Role, Sighting};
+use events::Protocol;
 
 /// One direction of the flows between one client and one port of one server. The client's port is
 /// left open, as each new flow has another.

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::Tracker;
-use crate::track::index::Key;
-use events::Timestamp;
 use crate::track::flow::{Fallback, FlowId};
+use crate::track::index::Key;
 use crate::track::trip::Sighting;
+use events::Timestamp;
 
 /// Clients give IPv6 a head start of 150 to 300 ms.
 const LONGEST_HEAD_START: Duration = Duration::from_millis(450);

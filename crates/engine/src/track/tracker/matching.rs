@@ -7,13 +7,13 @@
 use std::time::Duration;
 
 use super::{Tracked, Tracker, as_request};
-use crate::track::index::{Key, fragment_id};
-use crate::track::trips::continues;
 use crate::locate;
-use crate::track::{dns, lookalikes};
 use crate::track::flow::{Flow, FlowId};
-use events::packet::{Body, Tcp};
+use crate::track::index::{Key, fragment_id};
 use crate::track::trip::{Role, Sighting};
+use crate::track::trips::continues;
+use crate::track::{Purpose, dns, lookalikes};
+use events::packet::{Body, Tcp};
 use events::{Packet, Tuple};
 
 /// How far a reply's acknowledgement may be from the client's last recorded sequence number.
@@ -38,7 +38,8 @@ impl Tracker {
                 .filter(|&(id, role)| !self.is_superseded(id, role, sighting, fingerprint))
                 .or_else(|| self.by_content(sighting, fingerprint))
                 .or_else(|| self.by_client(sighting))
-                .or_else(|| self.as_retry(sighting)),
+                .or_else(|| self.as_retry(sighting))
+                .or_else(|| self.as_misnumbered_answer(sighting)),
         }
     }
 
@@ -181,6 +182,30 @@ impl Tracker {
             .filter_map(|key| self.index.get(key))
             .find(is_waiting)
             .map(|id| (id, Role::Request))
+    }
+
+    /// It answers the very question that waits on that socket, with another id.
+    fn as_misnumbered_answer(&self, sighting: &Sighting) -> Option<(FlowId, Role)> {
+        sighting.packet.dns().filter(|dns| dns.is_response && !sighting.is_plain())?;
+        let key = Key::conversation(
+            sighting,
+            sighting.packet.protocol,
+            sighting.tuple().reversed(),
+            None,
+        );
+        let Tracked { flow, is_expired, .. } = &self.flows[&self.index.get(key)?];
+        let is_waiting = !is_expired && flow.answer.is_none() && flow.question.is_some();
+        (is_waiting && dns::question(sighting) == flow.question).then_some((flow.id, Role::Reply))
+    }
+
+    /// The datagram goes to a socket that has just written to another port of its sender.
+    pub(super) fn as_side_answer(&self, sighting: &Sighting) -> Option<Purpose> {
+        let Packet { protocol, tuple, body: Body::Udp(None), .. } = *sighting.packet else {
+            return None;
+        };
+        let asker = self.index.get(Key::client(sighting, protocol, tuple.dst, None))?;
+        let asked = self.flows[&asker].flow.asked().dst;
+        (asked.ip() == tuple.src.ip() && asked != tuple.src).then_some(Purpose::SideAnswer)
     }
 
     fn by_fragment(&self, sighting: &Sighting) -> Option<(FlowId, Role)> {

@@ -4,6 +4,8 @@ mod fallback;
 mod matching;
 mod tracked;
 
+use events::kernel::DropReason;
+use events::kernel::Subsystem;
 use foldhash::HashMap;
 
 use self::tracked::Tracked;
@@ -12,8 +14,8 @@ use super::purpose::{self, Clues, Purpose};
 use super::trips::{self, continues};
 use super::{compact, dns, lookalikes};
 use crate::track::flow::{Flow, FlowId};
-use events::packet::{Body, DNS_PORT, Tcp};
 use crate::track::trip::{Role, Sighting, Trip};
+use events::packet::{Body, DNS_PORT, Tcp};
 use events::{Event, Tuple};
 
 const RECENT_TRIPS: usize = 16;
@@ -54,6 +56,9 @@ impl Tracker {
 
     /// `None` for a packet that belongs to no flow and cannot start one.
     pub fn place(&mut self, sighting: Sighting) -> Option<Placed> {
+        if sighting.call().is_some() {
+            return self.open_for_call(sighting);
+        }
         self.clues.note_dhcp(&sighting);
         let is_to_all = sighting.is_hop()
             && sighting.seen.ethernet.is_some_and(|ethernet| ethernet.dst.0 == [0xff; 6]);
@@ -67,6 +72,14 @@ impl Tracker {
             self.flows.get_mut(&placed.flow)?.purpose = Some(Purpose::Broadcast);
         }
         Some(placed)
+    }
+
+    /// No packet will ever join it, so it is in no index.
+    fn open_for_call(&mut self, call: Sighting) -> Option<Placed> {
+        let ((flow, _), role) = (self.open(&call)?, Role::Request);
+        self.flows.get_mut(&flow)?.flow.trips.push(Trip::new(role, 0, call));
+        self.sightings += 1;
+        Some(Placed { flow, role, is_new_flow: true, has_new_addresses: true })
     }
 
     fn place_in_flow(&mut self, sighting: Sighting) -> Option<Placed> {
@@ -106,7 +119,9 @@ impl Tracker {
         if let Some(tracked) = self.flows.remove(&id) {
             self.sightings -= tracked.flow.sightings().count();
             self.index.forget(id, tracked.keys.into_iter().chain(tracked.packet_keys));
-            for lookalike in tracked.lookalikes.iter().filter_map(|lookalike| self.flows.get(lookalike)) {
+            for lookalike in
+                tracked.lookalikes.iter().filter_map(|lookalike| self.flows.get(lookalike))
+            {
                 self.index.restore(lookalike.flow.id, &lookalike.keys);
             }
         }
@@ -118,7 +133,8 @@ impl Tracker {
         let own = &self.flows[&id];
         let direct = own.lookalikes.iter().filter_map(|lookalike| self.flows.get(lookalike));
         let inherited = direct.flat_map(|lookalike| &lookalike.lookalikes);
-        let is_lookalike = |other: &Tracked| !other.is_closed && other.flow.asked() != own.flow.asked();
+        let is_lookalike =
+            |other: &Tracked| !other.is_closed && other.flow.asked() != own.flow.asked();
         let mut lookalikes: Vec<_> = own.lookalikes.iter().chain(inherited).copied().collect();
         lookalikes.retain(|lookalike| self.flows.get(lookalike).is_some_and(is_lookalike));
         lookalikes.sort_by_key(|lookalike| lookalike.0);
@@ -129,11 +145,11 @@ impl Tracker {
 
     fn open(&mut self, sighting: &Sighting) -> Option<(FlowId, Role)> {
         let packet = &sighting.packet;
-        let tcp_drop = sighting.drop().filter(|drop| drop.function.starts_with("tcp_"));
+        let tcp_drop = sighting.drop().filter(|drop| drop.is_in(Subsystem::Tcp));
         let is_only_remark = matches!(sighting.seen.event, Event::Deliver(_) | Event::Flood)
             || sighting.is_tidying()
-            || sighting.is_drop_for("OTHERHOST")
-            || sighting.is_icmp_arlookalike()
+            || sighting.is_drop_for(DropReason::OtherHost)
+            || sighting.is_icmp_arrival()
             || (tcp_drop.is_some() && !packet.tcp().is_some_and(Tcp::is_opening));
         let is_request = match (&packet.body, sighting.conntrack()) {
             _ if is_only_remark => return None,
@@ -154,7 +170,8 @@ impl Tracker {
         let protocol = packet.protocol;
         let flow =
             Flow { id, protocol, is_dns, question: None, answer: None, trips, fallback: None };
-        self.flows.insert(id, Tracked::new(flow, purpose::at_opening(sighting)));
+        let purpose = purpose::at_opening(sighting).or_else(|| self.as_side_answer(sighting));
+        self.flows.insert(id, Tracked::new(flow, purpose));
         if packet.tcp().is_some_and(Tcp::is_opening) {
             self.pair_families(id, sighting);
         }
@@ -226,7 +243,7 @@ fn is_lone_copy(flow: &Flow, lone: &Sighting) -> bool {
     };
     let has_spare =
         |trip: &Trip| trip.sightings().iter().filter(is_alike).any(|it| trip.is_spare_drop(it));
-    drop.is("OTHERHOST") || flow.trips.iter().any(has_spare)
+    drop.is(DropReason::OtherHost) || flow.trips.iter().any(has_spare)
 }
 
 fn as_request(tuple: Tuple, role: Role) -> Tuple {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::as_request;
 use crate::track::Purpose;
-use crate::track::index::{Index, Key, fragment_id};
-use crate::track::trips::continues;
 use crate::track::flow::{Flow, FlowId};
+use crate::track::index::{Index, Key, fragment_id};
+use crate::track::trip::{Role, Sighting, Trip};
+use crate::track::trips::continues;
 use events::observation::Conntrack;
 use events::packet::Body;
-use crate::track::trip::{Role, Sighting, Trip};
 use events::{Protocol, Tuple};
 
 const MOST_KEYS: usize = 256;

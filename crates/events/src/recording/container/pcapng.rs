@@ -3,11 +3,11 @@
 use compact_str::{CompactString, format_compact};
 
 use super::{Frame, Interface, Item, Order, Source};
-use crate::{Device, NodeId, Timestamp};
 use crate::recording::format::{
     BYTE_ORDER_MAGIC, COPY_MARK, Identity, MOST_INTERFACES, Place, block, decode, option,
 };
 use crate::recording::{FORMAT_VERSION, LARGEST_BLOCK, Problem};
+use crate::{Device, NodeId, Timestamp};
 
 pub const MAGIC: [u8; 4] = block::SECTION.to_le_bytes();
 /// A block's type and its length, which is repeated at its end.
@@ -139,7 +139,7 @@ impl Pcapng {
             _ => Device::default(),
         };
         let Place { node, netns, device } =
-            place.unwrap_or(Place { node: NodeId(0), netns: 0, device });
+            place.unwrap_or(Place { node: NodeId(0), netns: crate::observation::NO_NETNS, device });
         new.interface = Interface { link_type: self.order.u16(body, 0)?, node, netns, device };
         self.interfaces.push(new);
         Some(Item::Other)

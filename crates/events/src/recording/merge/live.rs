@@ -12,10 +12,10 @@ use std::time::{Duration, Instant};
 
 use super::clock;
 use super::sample::Sample;
-use crate::stream::ClockShift;
-use crate::{Entry, NodeId, Record, Start, Timestamp};
 use crate::recording::Reader;
+use crate::stream::ClockShift;
 use crate::text::printable;
+use crate::{Entry, NodeId, Record, Start, Timestamp};
 
 const POLL: Duration = Duration::from_millis(50);
 /// Entries wait this much longer, for the other node's sighting of the same packet.

@@ -15,8 +15,8 @@ use super::input::Input;
 use super::plain::TICK;
 use super::{Problem, Progress, ReadError, Reader};
 use crate::stream::ClockShift;
-use crate::{Entry, NodeId, Record, Start, Timestamp};
 use crate::text::printable;
+use crate::{Entry, NodeId, Record, Start, Timestamp};
 use sample::Sample;
 
 /// How many packets are sampled from all inputs together.

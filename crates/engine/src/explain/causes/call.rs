@@ -1,0 +1,82 @@
+//! A `connect()` or a send fails in the kernel, and no packet is made.
+
+use events::socket::{Call, FailedCall};
+
+use super::prelude::*;
+
+pub static CAUSES: &[&Cause] = &[&PORTS_USED_UP, &FAILED];
+
+/// Such as "connect() by curl (pid 7) failed with EADDRNOTAVAIL".
+pub fn in_words(call: &FailedCall) -> String {
+    let error = match call.errno {
+        libc::EADDRNOTAVAIL => "EADDRNOTAVAIL (cannot assign requested address)",
+        libc::ENETUNREACH => "ENETUNREACH (network is unreachable)",
+        libc::EHOSTUNREACH => "EHOSTUNREACH (no route to host)",
+        libc::EACCES => "EACCES (permission denied)",
+        libc::EINVAL => "EINVAL (invalid argument)",
+        other => &format!("error {other}"),
+    };
+    let name = if call.call == Call::Send { "sendmsg" } else { "connect" };
+    format!("{name}() by {} (pid {}) failed with {error}", call.process.name, call.process.pid)
+}
+
+pub static PORTS_USED_UP: Cause = Cause {
+    name: "local-ports-used-up",
+    title: "the client has no free source port for another connection to that address",
+    family: Family::Endpoint,
+    happens: "Each connection to one address and port needs a port of ip_local_port_range, and holds \
+              it for a minute after it has closed. With none left, connect() fails at once.",
+    evidence: "The kernel found no port for the socket. The finding gives the process, the range and \
+               how many sockets are open to that address.",
+    remedy: "Have the program reuse its connections, or widen net.ipv4.ip_local_port_range.",
+    acts: Stops.on(&[NotSent]),
+    explain: ports_used_up,
+};
+
+fn ports_used_up(case: &Case) -> Option<Explanation> {
+    let (at, place) = (case.last(), case.last().place());
+    let call = at.call().filter(|call| call.errno == libc::EADDRNOTAVAIL)?;
+    let read =
+        |name: &str| case.aside(|| case.sysctl(place, &format!("net/ipv4/{name}")).flatten());
+    let (range, reserved) = (read("ip_local_port_range"), read("ip_local_reserved_ports"));
+    let ends = range.and_then(|range| range.split_once(' '));
+    let size =
+        ends.and_then(|(low, high)| (high.parse::<u32>().ok()? + 1).checked_sub(low.parse().ok()?));
+    let peer = call.tuple.dst;
+    let used = case.aside(|| ask!(case, place, PortUse { netns: place.netns, peer }));
+    let summary =
+        format!("in {}, {}: no source port is free for {peer}", case.place(place), in_words(call));
+    let found = Explanation::new("no free source port", summary)
+        .seen(at, "the socket went back to CLOSE without ever having had a port")
+        .and(ends.zip(size).map(|((low, high), size)| {
+            format!("net.ipv4.ip_local_port_range is {low} to {high}, which is {size} ports")
+        }))
+        .and(used.map(|it| {
+            format!(
+                "{} sockets are open to {peer}, and {} more are in TIME_WAIT",
+                it.open, it.time_wait
+            )
+        }))
+        .and(
+            reserved
+                .filter(|it| !it.is_empty())
+                .map(|it| format!("net.ipv4.ip_local_reserved_ports is {it}")),
+        );
+    Some(found.fix("have the program reuse or close its connections, or widen net.ipv4.ip_local_port_range in its namespace"))
+}
+
+pub static FAILED: Cause = Cause {
+    name: "call-failed",
+    title: "connect() or a send failed before there was a packet",
+    family: Family::Other,
+    happens: "The kernel refused the call itself, so no capture shows anything.",
+    evidence: "The call's error was seen, and nothing that explains it.",
+    remedy: "Repeat the lookup with `ip route get` in the process's namespace.",
+    acts: Describes.on(&[NotSent]),
+    explain: |case| {
+        let (at, call) = (case.last(), case.last().call()?);
+        let summary = format!("in {}, {}", case.place(at.place()), in_words(call));
+        let look = case.command(at.place(), format!("ip route get {}", call.tuple.dst.ip()));
+        Some(Explanation::new("the call failed", summary).fix(format!("check `{look}`")))
+    },
+};

@@ -1,0 +1,98 @@
+//! Changes of a request's destination, as they were observed.
+//!
+//! Two packets that merely have different addresses show nothing: they may be of two connections.
+
+use std::net::SocketAddr;
+
+use events::Event;
+
+use super::flow::Flow;
+use super::trip::{Role, Sighting, Trip};
+
+/// A first attempt can die before NAT, and a retry get through it.
+const ATTEMPTS_TRIED: usize = 3;
+
+#[derive(Clone, Copy)]
+pub struct Translation<'a> {
+    /// The first sighting that shows it.
+    pub at: &'a Sighting,
+    pub author: Author,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Author {
+    /// The packet's conntrack entry holds both addresses.
+    Conntrack,
+    Ipvs,
+    /// The same packet left with another destination than it came with.
+    Unseen,
+}
+
+impl Author {
+    /// Such as " by IPVS", to follow "translated".
+    pub fn in_words(self) -> &'static str {
+        match self {
+            Self::Conntrack => " by conntrack",
+            Self::Ipvs => " by IPVS",
+            Self::Unseen => "",
+        }
+    }
+}
+
+impl Flow {
+    /// The requests that set out for the address that the client asked.
+    fn requests_to(&self, target: SocketAddr) -> impl Iterator<Item = &Trip> {
+        self.trips_of(Role::Request).filter(move |trip| {
+            let first = trip.first();
+            first.tuple().dst == target
+                || first.conntrack().is_some_and(|entry| entry.original.dst == target)
+        })
+    }
+
+    /// Where the request was sent in the end, if that is not where the client sent it.
+    pub fn backend(&self) -> Option<SocketAddr> {
+        let target = self.asked().dst;
+        let destination = |sighting: &Sighting| match (&sighting.seen.event, sighting.conntrack()) {
+            (Event::IpvsForward(server), _) => *server,
+            (_, Some(entry)) if !entry.is_reply => entry.reply.src,
+            _ => sighting.tuple().dst,
+        };
+        let Some(request) = self.first_request() else {
+            return Some(self.trips[0].first().tuple().src).filter(|&source| source != target);
+        };
+        self.requests_to(target)
+            .take(ATTEMPTS_TRIED)
+            .find_map(|trip| trip.path().rev().map(destination).find(|&dst| dst != target))
+            .or_else(|| self.unseen_translation(request.last()))
+    }
+
+    /// Where NAT sent a request after it came in here. Nothing need see a segment between NAT and a
+    /// socket of the same namespace, but the reply's entry tells.
+    pub fn unseen_translation(&self, arrival: &Sighting) -> Option<SocketAddr> {
+        let sent = self.trips_of(Role::Reply).next()?.first();
+        let entry = sent.conntrack().filter(|it| it.is_reply && it.translates_destination())?;
+        let is_own = sent.place() == arrival.place() && entry.original == arrival.tuple();
+        (is_own && arrival.is_receive()).then_some(entry.reply.src)
+    }
+
+    pub fn translation(&self) -> Option<Translation<'_>> {
+        let target = self.asked().dst;
+        let shown_by = |at| {
+            let author = match at {
+                _ if Sighting::conntrack(at).is_some_and(|it| it.translates_destination()) => {
+                    Author::Conntrack
+                }
+                _ if matches!(at.seen.event, Event::IpvsForward(_)) => Author::Ipvs,
+                _ if at.tuple().dst != target && at.is_transmit() => Author::Unseen,
+                _ => return None,
+            };
+            Some(Translation { at, author })
+        };
+        self.requests_to(target).find_map(|trip| trip.path().find_map(shown_by))
+    }
+
+    /// Where the request was translated.
+    pub fn translated_at(&self) -> Option<&Sighting> {
+        self.translation().map(|translation| translation.at)
+    }
+}
