@@ -82,6 +82,7 @@ impl Stream {
                 .filter_map(|it| it.timeout)
                 .max()
                 .unwrap_or(DEFAULT_TIMEOUT),
+            slow: self.starts.iter().filter_map(|it| it.slow).max(),
             ..Options::default()
         }
     }

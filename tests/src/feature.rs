@@ -23,6 +23,7 @@ pub enum Feature {
     Tcx,
     /// tc's generic actions, such as `drop`.
     TcActions,
+    Netem,
     NftQueue,
     /// Lockdown can be turned on. It cannot be turned off again, so such a scenario runs last.
     Lockdown,
@@ -57,6 +58,7 @@ impl Feature {
                 "tc qdisc add dev lo clsact",
                 "tc filter add dev lo ingress u32 match u32 0 0 action drop",
             ]),
+            Self::Netem => works(&["tc qdisc add dev lo root netem"]),
             Self::NftQueue => works(&["nft add table t ; add chain t c ; add rule t c queue"]),
             Self::Lockdown => Path::new(LOCKDOWN).exists(),
             Self::Guest => fs::read_to_string("/proc/cmdline")

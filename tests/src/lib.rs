@@ -11,6 +11,7 @@ pub mod demo;
 pub mod feature;
 pub mod inject;
 pub mod judge;
+mod moods;
 pub mod plan;
 pub mod play;
 pub mod runner;

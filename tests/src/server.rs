@@ -1,8 +1,7 @@
 //! The servers that pods run: dnsmasq, and small ones of the lab's own. Each is a process of its
 //! own in the pod's namespace, so that its sockets have an owner and it can be stopped.
 
-use std::io::{Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::process::Command;
 use std::thread;
 use std::time::Duration;
@@ -13,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, Socket, Type};
 
 use crate::client::dns;
+use crate::moods;
 use crate::plan::{Host, Step};
 use crate::stage::{Process, sys};
 
@@ -34,6 +34,10 @@ pub enum Server {
     AppOn(IpAddr),
     /// The same with a listen queue and a receive buffer as small as can be.
     CrampedApp,
+    /// The same, with the status 503.
+    FailingApp,
+    /// The same as `App`, and slow to answer for `/tardy`.
+    TardyApp,
     /// Answers every DNS question with this response code.
     DnsError(u8),
     /// Answers every DNS question, with another id.
@@ -78,7 +82,15 @@ impl Host {
 
 impl Server {
     pub fn speaks_dns(self) -> bool {
-        !matches!(self, Self::App | Self::AppOn(_) | Self::CrampedApp | Self::Sink)
+        !matches!(
+            self,
+            Self::App
+                | Self::AppOn(_)
+                | Self::CrampedApp
+                | Self::FailingApp
+                | Self::TardyApp
+                | Self::Sink
+        )
     }
 
     fn command(self, address: IpAddr, port: u16) -> Result<Command> {
@@ -100,6 +112,7 @@ impl Server {
                 dns::NAME,
                 dns::EXTERNAL_NAME
             ))
+            .arg(format!("--cname={},{}", dns::ALIAS, dns::NAME))
             .arg(format!("--txt-record={},{large}", dns::LARGE_NAME));
         if let Self::DnsmasqOn(only) = self {
             command.args(["--bind-interfaces", &format!("--listen-address={only}")]);
@@ -131,7 +144,7 @@ impl Server {
             for stream in TcpListener::from(tcp).incoming().flatten() {
                 thread::spawn(move || match server {
                     Self::Sink => Ok(std::io::copy(&mut &stream, &mut std::io::sink()).map(drop)?),
-                    _ => serve_http(stream),
+                    _ => moods::serve(stream, server),
                 });
             }
         });
@@ -179,20 +192,6 @@ fn forward(
     let length = socket.recv(&mut reply)?;
     reply[..2].copy_from_slice(&request[..2]);
     own.send_to(&reply[..length], client)?;
-    Ok(())
-}
-
-fn serve_http(mut stream: TcpStream) -> Result<()> {
-    let mut request = [0; 2048];
-    while let length @ 1.. = stream.read(&mut request)? {
-        let request = String::from_utf8_lossy(&request[..length]);
-        let path = request.split(' ').nth(1).unwrap_or_default();
-        let size = path.strip_prefix(LARGE_PATH).and_then(|size| size.parse().ok()).unwrap_or(5);
-        let body = "x".repeat(size);
-        stream.write_all(
-            format!("HTTP/1.1 200 OK\r\nContent-Length: {size}\r\n\r\n{body}").as_bytes(),
-        )?;
-    }
     Ok(())
 }
 

@@ -1,12 +1,13 @@
 //! Whether to record a packet at a hop: it must be of interest, be selected, and have room.
 
+use crate::abi::flag;
 use crate::follow::{self, Interest};
-use crate::headers::{Class, Headers};
+use crate::headers::{Class, Headers, Source};
 use crate::select::{self, Match};
 use crate::{loss, ring, sample};
 
 #[inline(never)]
-pub fn decide(headers: &Headers, viewpoint: u64, skb: u64) -> bool {
+pub fn decide(headers: &mut Headers, source: impl Source, viewpoint: u64, skb: u64) -> bool {
     match headers.class {
         Class::Continuation => return follow::earlier(headers.fragment.into()) != Interest::None,
         Class::IcmpError => return true,
@@ -14,7 +15,10 @@ pub fn decide(headers: &Headers, viewpoint: u64, skb: u64) -> bool {
     }
     let fingerprint = headers.fingerprint();
     let earlier = follow::earlier(fingerprint).blurred(fingerprint);
-    let interest = sample::at_hop(headers, viewpoint, earlier);
+    let interest = sample::at_hop(headers, source, viewpoint, earlier);
+    if interest == Interest::Opening && earlier == Interest::None {
+        headers.note = flag::PROCESS;
+    }
     interest != Interest::None
         && admit(
             headers,
@@ -34,12 +38,20 @@ fn admit(
     interest: Interest,
 ) -> bool {
     let mut is_selected = true;
-    if select::has_selector() && earlier == Interest::None {
+    let is_request = matches!(interest, Interest::Opening | Interest::Exchange);
+    if select::has_selector() && (earlier == Interest::None || is_request) {
         let selection = select::check(headers, skb);
-        if selection == Match::No || (selection == Match::NotYet && interest != Interest::Opening) {
-            return false;
+        if selection == Match::Yes && is_request {
+            select::note_server(headers);
         }
-        is_selected = selection == Match::Yes;
+        if earlier != Interest::None {
+        } else if selection == Match::No
+            || (selection == Match::NotYet && interest != Interest::Opening)
+        {
+            return false;
+        } else {
+            is_selected = selection != Match::NotYet;
+        }
     }
     if is_shed(headers, viewpoint, earlier, interest) {
         if earlier == Interest::None {
@@ -76,6 +88,7 @@ fn is_shed(headers: &Headers, viewpoint: u64, earlier: Interest, interest: Inter
     if is_opening || is_spared {
         conversation.set_shed(is_unwelcome && !is_spared);
     }
+    conversation.note_recorded();
     match (is_unwelcome, is_spared) {
         (true, false) => loss::shed(headers),
         (true, true) if ring::is_nearly_full() => loss::lose(headers),

@@ -41,7 +41,7 @@ fn on_drop(context: &RawTracePointContext) -> Option<()> {
     if !net.is_traced() || ip_header == 0 {
         return None;
     }
-    if !scratch.headers.parse(Linear(ip_header)) || !is_wanted(&scratch.headers, skb) {
+    if !scratch.headers.parse(Linear { skb, ip_header }) || !is_wanted(&scratch.headers, skb) {
         return None;
     }
     if ring::is_nearly_full() && !follow::is_noted(skb) && !loss::is_troubled(&scratch.headers) {
@@ -77,7 +77,11 @@ fn is_wanted(headers: &Headers, skb: u64) -> bool {
         Class::Continuation => follow::earlier(headers.fragment.into()) != Interest::None,
         Class::IcmpError => true,
         _ if follow::earlier(headers.fingerprint()) != Interest::None => true,
-        _ if select::has_selector() && select::check(headers, skb) != Match::Yes => false,
+        _ if select::has_selector()
+            && matches!(select::check(headers, skb), Match::No | Match::NotYet) =>
+        {
+            false
+        }
         _ => headers.is_dns() || sample::may_record_drop(headers),
     }
 }

@@ -1,20 +1,25 @@
 //! Builds events and hands them to user space.
 
-use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_skb_load_bytes};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_task, bpf_probe_read_kernel, bpf_skb_load_bytes,
+};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 
-use crate::abi::{ABSENT, ANY_PORT, Detail, MAX_CAPTURE, RawEvent, flag, gap};
+use crate::abi::{ABSENT, ANY_PORT, Detail, MAX_CAPTURE, RawEvent, RawTalk, flag, gap, kind};
 use crate::buffer::{Buffer, conntrack_entry};
 use crate::headers::{Headers, Whole};
 use crate::kernel::{
     Net, between_one_and, jiffies, module_offset, nanos, offset, opaque, read, read_into, scatter,
     setting, value,
 };
-use crate::{follow, loss, ring};
+use crate::{follow, loss, pages, ring};
 
 /// What kprobes capture. They do not parse the packet, and this covers a DNS question in a tunnel.
 const UNPARSED_LENGTH: u32 = 1500;
+const LAST_START: u64 = MAX_CAPTURE as u64 / 2;
+/// A small write lies in one, or in two where a page ran out.
+const FRAGMENTS: u8 = 3;
 const NEW: u8 = 2;
 const UNTRACKED: u64 = 7;
 const CONFIRMED: u32 = 1 << 3;
@@ -125,7 +130,38 @@ impl Scratch {
         }
     }
 
-    /// Copies from the loaded buffer's linear part. Paged data is out of reach here.
+    #[inline(always)]
+    pub fn add_talk(&mut self) {
+        if self.headers.note == flag::TALK {
+            // SAFETY: a `RawTalk` is plain integers, and the note has room for it.
+            unsafe { self.event.note.as_mut_ptr().cast::<RawTalk>().write(self.headers.talk) };
+            self.event.flags |= flag::TALK;
+        }
+    }
+
+    /// A packet's first hop mostly runs in its sender. A queue may leave it to any other task, but
+    /// hardly to one of the same namespace.
+    #[inline(never)]
+    pub fn add_note(&mut self, net: Net) {
+        self.add_talk();
+        if self.headers.note != flag::PROCESS || self.buffer.field::<u32>(offset!(skb_iif)) != 0 {
+            return;
+        }
+        // SAFETY: the helper takes nothing and has no effect.
+        let task = unsafe { bpf_get_current_task() };
+        if Net(read(read(task, offset!(task_namespaces)), offset!(namespaces_net))) == net
+            && self.event.kind != kind::RECEIVE
+        {
+            let Some((name, [pid, _])) = self.event.note.split_first_chunk_mut::<4>() else {
+                return;
+            };
+            read_into(name, read(task, offset!(task_leader)), offset!(task_name));
+            read_into(pid, task, offset!(task_pid));
+            self.event.flags |= flag::PROCESS;
+        }
+    }
+
+    /// Copies the loaded buffer's linear part, and then its first fragments.
     #[inline(never)]
     pub fn copy_linear(&mut self, ip_header: u64, wanted: u32) {
         let buffer = &self.buffer;
@@ -143,6 +179,29 @@ impl Scratch {
             bpf_probe_read_kernel(self.bytes.as_mut_ptr().cast(), length as u32, ip_header as _)
         };
         self.captured = length as u32;
+        if linear < wanted && linear < self.event.length {
+            (0..FRAGMENTS).try_for_each(|number| self.copy_fragment(number, wanted));
+        }
+    }
+
+    #[inline(never)]
+    fn copy_fragment(&mut self, number: u8, wanted: u32) -> Option<()> {
+        let shared = self.buffer.head() + u64::from(self.buffer.field::<u32>(offset!(skb_end)));
+        let (address, size) = pages::fragment(shared, number)?;
+        let start = opaque(self.captured.into());
+        (start <= LAST_START).then_some(())?;
+        let length = opaque(size.min(wanted - self.captured).into())
+            .min(u64::from(MAX_CAPTURE) - LAST_START);
+        // SAFETY: both bounds keep the target inside `bytes`; the helper survives any source address.
+        let result = unsafe {
+            bpf_probe_read_kernel(
+                self.bytes.as_mut_ptr().add(start as usize).cast(),
+                length as u32,
+                address as _,
+            )
+        };
+        (result == 0).then(|| self.captured += length as u32)?;
+        (length == u64::from(size) && self.captured < wanted).then_some(())
     }
 
     #[inline(always)]

@@ -3,11 +3,13 @@
 use aya_ebpf::bindings::__sk_buff;
 use aya_ebpf::helpers::generated::bpf_skb_load_bytes;
 
-use crate::abi::{MAX_CAPTURE, protocol_bit};
+use crate::abi::{MAX_CAPTURE, RawTalk, flag, protocol_bit, talk};
 use crate::buffer::{IPV4, IPV6, VLAN};
-use crate::kernel::{between_one_and, blurred, read_into, scatter, setting};
+use crate::kernel::{between_one_and, blurred, offset, read, read_into, scatter, setting};
+use crate::pages;
 
 pub const DNS_PORT: u16 = 53;
+const HTTP_HEAD: u32 = 2048;
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
 pub const RST: u8 = 0x04;
@@ -17,16 +19,35 @@ pub const ACK: u8 = 0x10;
 pub trait Source: Copy {
     /// Past the packet's end, the words hold anything.
     fn load<const N: usize>(self, offset: u32, into: &mut [u32; N]);
+
+    /// The same at the start of a payload, which may lie in pages.
+    #[inline(always)]
+    fn load_payload(self, offset: u32, into: &mut [u32; 3]) {
+        self.load(offset, into);
+    }
 }
 
-/// The address of a packet's linear part.
+/// A packet in the kernel's memory.
 #[derive(Clone, Copy)]
-pub struct Linear(pub u64);
+pub struct Linear {
+    pub skb: u64,
+    pub ip_header: u64,
+}
 
 impl Source for Linear {
     #[inline(always)]
     fn load<const N: usize>(self, offset: u32, into: &mut [u32; N]) {
-        read_into(into, self.0, offset);
+        read_into(into, self.ip_header, offset);
+    }
+
+    #[inline(never)]
+    fn load_payload(self, offset: u32, into: &mut [u32; 3]) {
+        let (head, start) =
+            (read::<u64>(self.skb, offset!(skb_head)), self.ip_header + u64::from(offset));
+        let within = |field| head + u64::from(read::<u32>(self.skb, field));
+        let paged =
+            || pages::fragment(within(offset!(skb_end)), 0).map_or(0, |(address, _)| address);
+        read_into(into, if start < within(offset!(skb_tail)) { start } else { paged() }, 0);
     }
 }
 
@@ -103,6 +124,10 @@ pub struct Headers {
     pub class: Class,
     /// Source and destination. Both are a ping's identifier.
     ports: (u16, u16),
+    /// The [`flag`] of the note that an event about the packet should carry, or 0.
+    pub note: u16,
+    pub talk: RawTalk,
+    pub payload: [u32; 3],
 }
 
 impl Headers {
@@ -110,7 +135,7 @@ impl Headers {
     /// their own because the verifier merges paths best where one returns.
     #[inline(never)]
     pub fn parse(&mut self, source: impl Source) -> bool {
-        self.fragment = 0;
+        (self.fragment, self.note) = (0, 0);
         if !self.parse_ip(source, 0) {
             return false;
         }
@@ -259,10 +284,34 @@ impl Headers {
         endpoint(&self.dst, self.ports.1)
     }
 
+    /// Source and destination, whatever the ports.
+    #[inline(always)]
+    pub fn hosts(&self) -> (u64, u64) {
+        (endpoint(&self.src, 0), endpoint(&self.dst, 0))
+    }
+
     #[inline(always)]
     pub fn is_dns(&self) -> bool {
         let (src, dst) = self.ports();
         src == DNS_PORT || dst == DNS_PORT
+    }
+
+    /// On any port: a standard query with one question and no answer, or an answer to one.
+    #[inline(always)]
+    pub fn dns_role(&self) -> (bool, bool) {
+        let (flags, counts) = (u32::from_be(self.transport[2]), u32::from_be(self.transport[3]));
+        let word = flags << 16 | counts >> 16;
+        let (src, dst) = self.ports();
+        let is_long = self.end >= self.start + 25;
+        (
+            (dst == DNS_PORT) | (is_long & (word & 0xfe4f_ffff == 1) & (counts as u16 == 0)),
+            (src == DNS_PORT) | (is_long & (word & 0xf840_ffff == 0x8000_0001)),
+        )
+    }
+
+    #[inline(always)]
+    pub fn has_zero_window(&self) -> bool {
+        self.transport[3] >> 16 == 0
     }
 
     #[inline(always)]
@@ -290,14 +339,20 @@ impl Headers {
         (u64::from(high) << 32 | u64::from(low)).wrapping_add(u64::from(self.id) * 0x1_0001_0001)
     }
 
-    /// How many bytes user space may want. It looks at the first few of a payload, and keeps none.
+    /// How many bytes user space may want. It looks at the start of a payload, and keeps only DNS.
     #[inline(never)]
     pub fn wanted_length(&self) -> u32 {
         let has_one_question = self.transport[3] & 0xffff == 1u16.to_be().into();
         let is_whole = self.is_dns()
+            || self.note == flag::TALK && self.talk.flags & talk::DNS != 0
             || self.class == Class::IcmpError
             || (self.class == Class::Udp && has_one_question);
-        if is_whole { MAX_CAPTURE } else { (self.payload_start() + 8).max(setting!(snaplen)) }
+        let looked_at = if self.class == Class::Tcp { HTTP_HEAD } else { 8 };
+        if is_whole {
+            MAX_CAPTURE
+        } else {
+            (self.payload_start() + looked_at).max(setting!(snaplen))
+        }
     }
 }
 

@@ -55,8 +55,14 @@ fn on_send(skb: u64, address: u64) -> Option<()> {
         let start = scratch.buffer.field::<u16>(offset!(skb_network_header));
         let ip_header = scratch.buffer.head() + u64::from(start);
         let is_ip = matches!(scratch.buffer.field(offset!(skb_protocol)), IPV4 | IPV6 | VLAN);
-        let judgement = (is_ip && scratch.headers.parse(Linear(ip_header)))
-            .then(|| decide(&scratch.headers, device.sending_viewpoint(address), skb));
+        let judgement = (is_ip && scratch.headers.parse(Linear { skb, ip_header })).then(|| {
+            decide(
+                &mut scratch.headers,
+                Linear { skb, ip_header },
+                device.sending_viewpoint(address),
+                skb,
+            )
+        });
         if judgement == Some(true) {
             record_linear(scratch, kind::TRANSMIT, address, ip_header);
         }
@@ -95,8 +101,9 @@ fn on_receive(skb: u64) -> Option<()> {
     let ip_header =
         scratch.buffer.field::<u64>(offset!(skb_data)) + 4 * u64::from(protocol == VLAN);
     let is_recorded = matches!(protocol, IPV4 | IPV6 | VLAN)
-        && scratch.headers.parse(Linear(ip_header))
-        && (underway.arriving.is_about(skb) || decide(&scratch.headers, address, skb));
+        && scratch.headers.parse(Linear { skb, ip_header })
+        && (underway.arriving.is_about(skb)
+            || decide(&mut scratch.headers, Linear { skb, ip_header }, address, skb));
     follow::note_buffer(skb, is_recorded);
     if is_recorded {
         underway.arriving = Note::new(skb, true);
@@ -113,6 +120,7 @@ fn record_linear(scratch: &mut Scratch, kind: u32, device: u64, ip_header: u64) 
         scratch.buffer.load(scratch.buffer.address);
         scratch.begin(kind);
         scratch.describe(net, device);
+        scratch.add_note(net);
         scratch.copy_linear(ip_header, scratch.headers.wanted_length());
         scratch.send_packet(false);
     }
@@ -160,7 +168,7 @@ fn on_tc(context: *const __sk_buff, is_ingress: bool) -> Option<()> {
         viewpoint = if is_ingress { device } else { Device::at(device).sending_viewpoint(device) };
     }
     let is_handed = is_ingress && setting!(can_read) != 0 && note.is_about(skb);
-    let is_recorded = is_handed || decide(&scratch.headers, viewpoint, skb);
+    let is_recorded = is_handed || decide(&mut scratch.headers, packet, viewpoint, skb);
     if setting!(can_read) != 0 {
         *note = Note::new(skb, is_recorded);
         follow::note_buffer(skb, is_recorded);
@@ -172,8 +180,11 @@ fn on_tc(context: *const __sk_buff, is_ingress: bool) -> Option<()> {
     if setting!(can_read) != 0 {
         scratch.buffer.load(skb);
         let device = scratch.buffer.field(offset!(skb_dev));
-        scratch.describe(Net::of_device(device), device);
+        let net = Net::of_device(device);
+        scratch.describe(net, device);
+        scratch.add_note(net);
     } else {
+        scratch.add_talk();
         scratch.event.netns = setting!(only_netns);
         scratch.event.device_index = fields.ifindex;
     }

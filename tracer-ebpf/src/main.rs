@@ -26,11 +26,13 @@ mod kernel;
 mod loss;
 mod neighbours;
 mod netfilter;
+mod pages;
 mod ring;
 mod sample;
 mod select;
 mod sockets;
 mod steering;
+mod talk;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -28,10 +28,12 @@ fn on_held(neighbour: u64, is_queued: u32) -> Option<()> {
     scratch.buffer.load(skb);
     let (net, device) = scratch.buffer.place(0)?;
     let ip_header = scratch.buffer.ip_header();
-    let is_ours = net.is_traced() && ip_header != 0 && scratch.headers.parse(Linear(ip_header));
-    if is_ours && decide(&scratch.headers, neighbour, skb) {
+    let packet = Linear { skb, ip_header };
+    let is_ours = net.is_traced() && ip_header != 0 && scratch.headers.parse(packet);
+    if is_ours && decide(&mut scratch.headers, packet, neighbour, skb) {
         scratch.begin(kind::HELD);
         scratch.describe(net, device);
+        scratch.add_note(net);
         scratch.copy_linear(ip_header, scratch.headers.wanted_length());
         scratch.send_packet(false);
     }

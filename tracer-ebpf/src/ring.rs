@@ -42,3 +42,9 @@ pub fn send(record: &[u8]) -> bool {
     let wakeup = if holds_more_than(2) { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
     EVENTS.output::<[u8]>(record, wakeup.into()).is_ok()
 }
+
+/// Of its `struct bpf_map`.
+#[inline(always)]
+pub fn address() -> u64 {
+    (&raw const EVENTS) as u64
+}

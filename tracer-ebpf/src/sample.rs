@@ -8,9 +8,11 @@
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 
+use crate::abi::{RawTalk, flag, talk};
 use crate::follow::Interest;
-use crate::headers::{ACK, Class, DNS_PORT, FIN, Headers, RST, SYN};
+use crate::headers::{ACK, Class, FIN, Headers, RST, SYN, Source};
 use crate::kernel::{jiffies, scatter, setting, slot, value};
+use crate::talk::Segment;
 
 const CONVERSATION_BITS: u32 = 17;
 /// Retransmissions or drops recorded for one direction in a second.
@@ -37,6 +39,7 @@ pub struct Conversation {
     troubles_since: u32,
     /// When its opening was shed; 0 if it was not.
     shed_at: u32,
+    talk: RawTalk,
     directions: [Direction; 2],
 }
 
@@ -58,7 +61,12 @@ fn conversation(headers: &Headers, viewpoint: u64) -> Option<(&'static mut Conve
 
 /// The interest that this device takes in the packet, given what an earlier hop made of it.
 #[inline(always)]
-pub fn at_hop(headers: &Headers, viewpoint: u64, earlier: Interest) -> Interest {
+pub fn at_hop(
+    headers: &mut Headers,
+    source: impl Source,
+    viewpoint: u64,
+    earlier: Interest,
+) -> Interest {
     match headers.class {
         Class::Tcp | Class::Udp => {}
         Class::EchoRequest => return Interest::Opening,
@@ -68,13 +76,15 @@ pub fn at_hop(headers: &Headers, viewpoint: u64, earlier: Interest) -> Interest 
         return Interest::None;
     };
     let now = jiffies();
+    let mut notable = Interest::None;
     if headers.class == Class::Tcp {
         conversation.age_troubles(now);
+        notable = conversation.follow_talk(headers, source, forward).blurred(now.into());
     }
     let [first, second] = &mut conversation.directions;
     let (ours, theirs) = if forward { (first, second) } else { (second, first) };
     let interest = if headers.class == Class::Tcp {
-        segment(headers, ours, theirs, now, earlier)
+        segment(headers, ours, theirs, now, earlier.or(notable))
     } else {
         datagram(headers, ours, theirs, now, earlier)
     };
@@ -90,10 +100,10 @@ fn datagram(
     now: u32,
     earlier: Interest,
 ) -> Interest {
-    let (src_port, dst_port) = headers.ports();
-    let own = if dst_port == DNS_PORT || (ours.seen | theirs.seen == 0 && src_port != DNS_PORT) {
+    let (is_question, is_answer) = headers.dns_role();
+    let own = if is_question || (ours.seen | theirs.seen == 0 && !is_answer) {
         Interest::Opening
-    } else if ours.answers_due > 0 || src_port == DNS_PORT {
+    } else if ours.answers_due > 0 || is_answer {
         ours.answers_due = ours.answers_due.saturating_sub(1);
         Interest::Packet
     } else if ours.recorded < OPENING_DATAGRAMS || is_a_second_old(ours.last, now) {
@@ -174,6 +184,35 @@ impl Conversation {
     #[inline(always)]
     pub fn of(headers: &Headers, viewpoint: u64) -> Option<&'static mut Self> {
         conversation(headers, viewpoint).map(|(conversation, _)| conversation)
+    }
+
+    #[inline(never)]
+    fn follow_talk(
+        &mut self,
+        headers: &mut Headers,
+        source: impl Source,
+        is_forward: bool,
+    ) -> Interest {
+        if headers.tcp_flags() & (SYN | ACK) == SYN {
+            (self.talk.speaker, self.talk.turns, self.talk.flags) = (0, 0, 0);
+            return Interest::None;
+        }
+        let [first, second] = &mut self.directions;
+        let ours = if is_forward { first } else { second };
+        let data = headers.end.saturating_sub(headers.payload_start());
+        let is_repeat =
+            ours.seen != 0 && is_before(u32::from_be(headers.transport[1]), ours.next_sequence);
+        let fresh = if is_repeat { 0 } else { data };
+        let segment = Segment { fresh, is_second_end: !is_forward, has_room: ours.recorded == 0 };
+        let interest = self.talk.follow(headers, segment, source);
+        headers.note = flag::TALK;
+        ours.recorded |= u8::from(interest == Interest::Packet);
+        interest
+    }
+
+    #[inline(always)]
+    pub fn note_recorded(&mut self) {
+        self.talk.flags |= talk::RECORDED;
     }
 
     #[inline(always)]

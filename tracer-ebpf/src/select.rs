@@ -2,21 +2,34 @@
 //!
 //! A reply with the wrong source may match no selector, so a selected packet puts its client's
 //! address and port under watch, and whatever goes to or from there is selected too.
+//!
+//! A server may ask others in order to answer. So for a while after a selected request, its server's
+//! own requests are selected. A DNS cache asks from any address, so after a question all are.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::LruHashMap;
+use aya_ebpf::maps::{Array, LruHashMap};
 
 use crate::abi::MAX_SELECTORS;
 use crate::buffer::conntrack_entry;
 use crate::headers::{ACK, Class, DNS_PORT, Headers, SYN};
-use crate::kernel::{SETTINGS, constant, module_offset, read, setting};
+use crate::kernel::{SETTINGS, constant, jiffies, module_offset, read, setting, slot, value};
 
 #[map]
 static WATCHED: LruHashMap<u64, u8> = LruHashMap::with_max_entries(65536, 0);
 
+const SERVER_BITS: u32 = 12;
+const SECONDS_TO_ANSWER: u32 = 5;
+const ANY_RESOLVER: u64 = 0;
+
+/// When each host was last sent a selected request.
+#[map]
+static ASKED_AT: Array<u32> = Array::with_max_entries(1 << SERVER_BITS, 0);
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Match {
     Yes,
+    /// For the sake of another flow.
+    Along,
     No,
     /// Not as it is, but NAT may still give it an address that matches.
     NotYet,
@@ -30,10 +43,45 @@ pub fn has_selector() -> bool {
 /// `skb` is 0 when kernel memory cannot be read.
 #[inline(never)]
 pub fn check(headers: &Headers, skb: u64) -> Match {
+    let found = by_selectors(headers, skb);
+    let (src_port, dst_port) = headers.ports();
+    if found == Match::Yes || src_port > dst_port && was_asked(headers.hosts().0) {
+        return Match::Yes;
+    }
+    let is_along = WATCHED.get_ptr(headers.destination()).is_some()
+        || WATCHED.get_ptr(headers.source()).is_some()
+        || dst_port == DNS_PORT && was_asked(ANY_RESOLVER);
+    if is_along { Match::Along } else { found }
+}
+
+#[inline(never)]
+fn was_asked(server: u64) -> bool {
+    let limit = SECONDS_TO_ANSWER * setting!(jiffies_per_second);
+    value(ASKED_AT.get_ptr_mut(slot(server, SERVER_BITS)))
+        .is_some_and(|at| *at != 0 && jiffies().wrapping_sub(*at) < limit)
+}
+
+#[inline(never)]
+pub fn note_server(headers: &Headers) {
+    let (src_port, dst_port) = headers.ports();
+    // A sidecar is asked on loopback, and asks from its pod's address.
+    let is_to_sidecar = headers.dst[0] as u8 == 127 || headers.ipv6 && headers.dst[0] == 0;
+    let server = match headers.hosts() {
+        _ if dst_port == DNS_PORT => ANY_RESOLVER,
+        (src, _) if is_to_sidecar => src,
+        (_, dst) => dst,
+    };
+    if let Some(at) =
+        value(ASKED_AT.get_ptr_mut(slot(server, SERVER_BITS))).filter(|_| src_port > dst_port)
+    {
+        *at = jiffies();
+    }
+}
+
+#[inline(never)]
+fn by_selectors(headers: &Headers, skb: u64) -> Match {
     let (src_port, dst_port) = headers.ports();
     if matches(&headers.src, src_port, headers.ipv6) | matches(&headers.dst, dst_port, headers.ipv6)
-        || WATCHED.get_ptr(headers.destination()).is_some()
-        || WATCHED.get_ptr(headers.source()).is_some()
     {
         return Match::Yes;
     }

@@ -62,7 +62,7 @@ fn on_wakeup(socket: u64) -> Option<()> {
     }
     let scratch = Scratch::about(Owner::Delivery, kind::DELIVER, skb, socket)?;
     let ip_header = scratch.buffer.ip_header();
-    if scratch.headers.parse(Linear(ip_header))
+    if scratch.headers.parse(Linear { skb, ip_header })
         && scratch.headers.class == Class::Udp
         && scratch.headers.ports().1 == read::<u16>(socket, offset!(sock_port))
     {

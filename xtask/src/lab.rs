@@ -25,6 +25,8 @@ pub const TOOLS: &[install::Need] = &[
     ("dnsmasq", "dnsmasq-base"),
     ("dig", "bind9-dnsutils"),
     ("curl", "curl"),
+    ("openssl", "openssl"),
+    ("musl-gcc", "musl-tools"),
     ("ping", "iputils-ping"),
     ("traceroute", "traceroute"),
     ("logger", "bsdutils"),
@@ -37,6 +39,19 @@ pub const TOOLS: &[install::Need] = &[
 /// The folder that holds the firewalls that guests run.
 pub fn firewalls() -> Result<PathBuf> {
     install::unpacked("firewalls", &["ufw", "firewalld", "dbus-daemon", "docker.io"])
+}
+
+/// Where the lab finds CoreDNS and haproxy, which the demo does without.
+pub fn servers(args: &[String]) -> Result<Vec<String>> {
+    if args.iter().any(|it| it == "--demo") {
+        return Ok(Vec::new());
+    }
+    let (coredns, haproxy) =
+        (crate::kubernetes::programs()?, install::unpacked("haproxy", &["haproxy"])?);
+    Ok(vec![
+        format!("SVCTRACE_LAB_COREDNS={}/bin/coredns", coredns.display()),
+        format!("SVCTRACE_LAB_HAPROXY={}", haproxy.display()),
+    ])
 }
 
 /// Copies of the tracer and the lab, which a build during a long run cannot disturb.
@@ -54,8 +69,11 @@ impl Lab {
 
     fn of(packages: &[&str]) -> Result<Self> {
         let copies = Scratch::new()?;
+        command("cargo")
+            .arg("build")
+            .args(packages.iter().flat_map(|it| ["--package", it]))
+            .run()?;
         for package in packages {
-            command("cargo").args(["build", "--package", package]).run()?;
             fs::copy(paths::target().join("debug").join(package), copies.0.join(package))?;
         }
         install::packages(TOOLS)?;
@@ -64,7 +82,12 @@ impl Lab {
 
     /// Runs it on this machine's kernel and returns its exit status.
     pub fn run_here(&self, args: &[String], mut each_line: impl FnMut(&str)) -> Result<i32> {
-        let mut lab = as_root(self.program()).args(args).stdout(Stdio::piped()).spawn()?;
+        let mut lab = as_root("env")
+            .args(servers(args)?)
+            .arg(self.program())
+            .args(args)
+            .stdout(Stdio::piped())
+            .spawn()?;
         for line in BufReader::new(lab.stdout.take().context("no pipe from the lab")?).lines() {
             each_line(&line?);
         }
@@ -78,7 +101,10 @@ impl Lab {
         each_line: impl FnMut(&str),
     ) -> Result<i32> {
         let packages = format!("SVCTRACE_LAB_PACKAGES={}", firewalls()?.display());
-        guest.run(&[&["env".into(), packages, self.program()], args].concat(), each_line)
+        guest.run(
+            &[&["env".into(), packages], &servers(args)?[..], &[self.program()], args].concat(),
+            each_line,
+        )
     }
 
     fn program(&self) -> String {

@@ -24,8 +24,17 @@ const FOUNDING: [&str; 5] = [
 ];
 
 /// These try user space rather than the probes, so another kernel adds little.
-const KERNEL_ASIDE: [&str; 6] =
-    ["capture/", "cli/", "healthy/soak/", "outage/", "probe/", "recording/"];
+const KERNEL_ASIDE: [&str; 9] = [
+    "capture/",
+    "chain/beside-load",
+    "chain/libc",
+    "cli/",
+    "healthy/soak/",
+    "large-node/",
+    "outage/",
+    "probe/",
+    "recording/",
+];
 
 /// What became of the scenarios on one kernel.
 #[derive(Default)]

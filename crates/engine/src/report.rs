@@ -1,6 +1,6 @@
 //! What is said about a flow. The field names are those of the JSON output, and never change.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use compact_str::CompactString;
@@ -8,8 +8,10 @@ use serde::{Serialize, Serializer};
 
 pub use crate::locate::BreakKind;
 use crate::track::flow::FlowId;
+pub use crate::track::flow::Label;
 use events::kernel::{DropReason, Function, LinkKind};
 use events::rule::Rule;
+use events::socket::Process;
 use events::{Entry, Protocol, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
@@ -41,6 +43,17 @@ pub struct Report {
     /// It differs between a run and its replay.
     #[serde(skip)]
     pub id: FlowId,
+    #[serde(rename = "id")]
+    pub label: Label,
+    /// The connection's own flow, if this is a later DNS question on it.
+    #[serde(skip)]
+    pub carrier: Option<FlowId>,
+    /// Its server passed on another flow's question in it.
+    #[serde(skip)]
+    pub is_forwarded: bool,
+    /// The flow whose finding tells of this one's failure.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part_of: Option<Label>,
     #[serde(serialize_with = "as_date")]
     pub time: Timestamp,
     pub protocol: Protocol,
@@ -51,6 +64,8 @@ pub struct Report {
     pub backend: Option<SocketAddr>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub client_name: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<Process>,
     /// `namespace/name:port`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service: Option<String>,
@@ -61,6 +76,8 @@ pub struct Report {
     /// From the first request to the first usable reply.
     #[serde(rename = "latency_ms", serialize_with = "as_optional_millis")]
     pub latency: Option<Duration>,
+    #[serde(flatten)]
+    pub connection: Connection,
     /// How often the opening request was sent again.
     pub retries: u32,
     pub verdict: Verdict,
@@ -75,6 +92,65 @@ pub struct Report {
     pub culprit: Option<Entry>,
 }
 
+/// What only a TCP flow has.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Connection {
+    #[serde(
+        rename = "handshake_ms",
+        serialize_with = "as_optional_millis",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub handshake: Option<Duration>,
+    /// From the end of the first request to the start of its answer.
+    #[serde(
+        rename = "first_byte_ms",
+        serialize_with = "as_optional_millis",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub first_byte: Option<Duration>,
+    /// The longest such time among the recorded answers.
+    #[serde(
+        rename = "slowest_answer_ms",
+        serialize_with = "as_optional_millis",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub slowest_answer: Option<Duration>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub http: Option<HttpExchange>,
+}
+
+/// The first exchange, or the first with a status of 500 or more.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct HttpExchange {
+    pub method: Option<CompactString>,
+    pub status: Option<u16>,
+}
+
+/// A flow that a server made in order to answer the one before it.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Hop {
+    #[serde(skip)]
+    pub flow: FlowId,
+    pub id: Label,
+    pub protocol: Protocol,
+    pub client: SocketAddr,
+    pub target: SocketAddr,
+    pub backend: Option<SocketAddr>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process: Option<Process>,
+    pub verdict: Verdict,
+    pub link: Link,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Link {
+    /// It has the same DNS question.
+    Question,
+    /// It left the server's namespace while the request waited there.
+    Inferred,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct DnsExchange {
     pub name: String,
@@ -82,6 +158,12 @@ pub struct DnsExchange {
     pub record_type: CompactString,
     pub rcode: Option<CompactString>,
     pub truncated: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<IpAddr>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cnames: Vec<String>,
+    /// The name exists, and has no record of this type.
+    pub nodata: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -122,6 +204,17 @@ pub struct Finding {
     /// The netfilter rule at fault.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<ShownRule>,
+    /// From the flow's server to the flow in which the cause was found.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub chain: Vec<Hop>,
+    /// Set where the trouble lies in the server, which may be waiting for another.
+    #[serde(skip)]
+    pub server: Option<Server>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Server {
+    pub process: Option<Process>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -65,6 +65,11 @@ pub enum Query {
         netns: u32,
         port: u16,
     },
+    /// The same, read while a request waits there. Its answer is [`Answer::Sockets`].
+    SocketsMeanwhile {
+        netns: u32,
+        port: u16,
+    },
     Rule(Box<RuleQuery>),
     Service {
         netns: u32,
@@ -85,6 +90,11 @@ pub enum Query {
     Forwarding {
         netns: u32,
         mac: Mac,
+    },
+    /// A device's egress qdiscs that can hold a packet.
+    Qdiscs {
+        netns: u32,
+        device: u32,
     },
     /// How many TCP sockets have this peer.
     PortUse {
@@ -120,10 +130,12 @@ impl Query {
             | Self::TunnelPeers { netns, .. }
             | Self::TcFilters { netns, .. }
             | Self::Sockets { netns, .. }
+            | Self::SocketsMeanwhile { netns, .. }
             | Self::Holders { netns, .. }
             | Self::Routes { netns, .. }
             | Self::Forwarding { netns, .. }
             | Self::PortUse { netns, .. }
+            | Self::Qdiscs { netns, .. }
             | Self::IpvsConnections { netns, .. }
             | Self::Service { netns, .. } => Some(*netns),
             Self::Rule(query) => Some(query.netns),
@@ -158,6 +170,7 @@ pub enum Answer {
     Routes(Routes),
     Forwarding(Vec<ForwardingEntry>),
     PortUse(PortUse),
+    Qdiscs(Vec<Qdisc>),
     IpvsConnections(IpvsConnections),
     Holder(Option<Holder>),
     ServiceSpec(Option<Box<ServiceSpec>>),
@@ -176,4 +189,13 @@ pub struct NeighbourCount {
 pub struct PortUse {
     pub open: u32,
     pub time_wait: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Qdisc {
+    pub kind: String,
+    /// What netem adds to every packet.
+    pub delay: std::time::Duration,
+    pub queued_packets: u32,
 }

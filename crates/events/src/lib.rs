@@ -17,6 +17,7 @@ pub mod rule;
 pub mod select;
 pub mod socket;
 pub mod stream;
+pub mod talk;
 pub mod text;
 pub mod tuple;
 

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::kernel::{DropReason, Function, Subsystem};
 use super::rule::{Action, RuleSite};
+use super::talk::Gist;
 use super::{Tuple, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -54,6 +55,8 @@ pub struct Observation {
     /// Noted here because the payload itself is not kept.
     #[serde(skip_serializing_if = "is_default")]
     pub expects_answer: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gist: Option<Box<Gist>>,
 }
 
 /// What stands for the namespace of a plain capture, which names none.

@@ -20,6 +20,18 @@ pub struct Socket {
     pub limit: u32,
     pub drops: u32,
     pub owner: Option<Process>,
+    /// Read only for the sockets with the port that was asked about.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub restraint: Restraint,
+}
+
+/// What keeps a process from running.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Restraint {
+    pub is_stopped: bool,
+    /// The nearest cgroup above it that has ever been throttled, and for how many microseconds.
+    pub throttled: Option<(String, u64)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -94,6 +94,9 @@ pub struct Start {
     pub coverage: Coverage,
     /// The `--timeout` of the live run.
     pub timeout: Option<Duration>,
+    /// Its `--slow`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slow: Option<Duration>,
     /// The selectors of the live run. Flows outside them may be recorded only in part.
     pub selection: Selection,
     /// Set where this node's tracer had other selectors: in a cluster, or before a later narrowing.

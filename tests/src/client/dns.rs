@@ -5,6 +5,7 @@ use super::Symptom;
 pub const NAME: &str = "db.default.svc.cluster.local";
 pub const EXTERNAL_NAME: &str = "api.example.test";
 pub const MISSING_NAME: &str = "nobody.default.svc.cluster.local";
+pub const ALIAS: &str = "sql.default.svc.cluster.local";
 /// Its TXT record fills two kilobytes.
 pub const LARGE_NAME: &str = "large.default.svc.cluster.local";
 

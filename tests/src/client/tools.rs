@@ -49,6 +49,12 @@ impl Host {
         self.curl_path(server, "/")
     }
 
+    pub fn curl_tls(&self, server: SocketAddr) -> Client {
+        let options =
+            "--insecure --noproxy * --verbose --silent --show-error --output /dev/null --max-time ";
+        self.tool(Protocol::Tcp, server, format!("curl https://{server}/"), options)
+    }
+
     pub fn download(&self, server: SocketAddr, bytes: usize) -> Client {
         self.curl_path(server, &format!("{LARGE_PATH}{bytes}"))
     }

@@ -37,6 +37,8 @@ pub struct Finding {
     pub fix: String,
     pub commands: Vec<String>,
     pub rule: Option<Value>,
+    #[serde(default)]
+    pub chain: Vec<Value>,
 }
 
 impl Trace {

@@ -18,6 +18,9 @@ pub fn add(all: &mut Catalogue) {
     all.add("link/wrong-port-in-fdb", &[BRIDGED], wrong_port_in_fdb);
     all.add("link/peer-not-in-fdb", &[BRIDGED.vxlan()], peer_not_in_fdb);
     all.add("link/tunnel-neighbour-missing", &[ROUTED.vxlan()], tunnel_neighbour_missing);
+    all.add("address/each-node-has-its-own", &[ROUTED.two_nodes()], each_node_has_its_own);
+    all.add("address/tenant-reuses-it", &[ROUTED], tenant_reuses_it);
+    all.add("link/sibling-off-bridge", &[BRIDGED], sibling_off_bridge);
     all.add("healthy/address-shared-by-choice", &[BRIDGED], shared_by_choice);
 }
 
@@ -97,7 +100,8 @@ fn bridge_lost_it(lab: &mut Lab) -> Case {
     let web = lab.pod(&node, "web");
     let (_, dns) = lab.dns(&node);
     let hold = |verb| node.ip(format!("address {verb} {}/24 dev {}", node.gateway(), node.bridge));
-    let expect = Expect::failed("address-missing").naming(&[&node.gateway(), &node.bridge]);
+    let expect =
+        Expect::failed("address-missing").likely().naming(&[&node.gateway(), &node.bridge]);
     Case::fault([hold("del"), web.ip("neighbour flush all")])
         .attempt(web.lookup(dns.target()), TimesOut, expect)
         .fix([hold("add"), lab.await_path(&web, &node)])
@@ -220,4 +224,43 @@ fn shared_by_choice(lab: &mut Lab) -> Case {
     let hold = twin.ip(format!("address add {} dev {}", pod.address, twin.device));
     lab.given([hold, twin.serve(Server::App, pod.port), lead]);
     Case::healthy().works(web.get(app.target()))
+}
+
+/// Every node has the DNS cache's address, and this one's cache is not running.
+fn each_node_has_its_own(lab: &mut Lab) -> Case {
+    let (near, far) = (lab.first_node(), lab.last_node());
+    let (web, cache) = (lab.pod(&near, "web"), lab.far_address());
+    let hold = |node: &Node| node.ip(format!("address add {cache} dev lo"));
+    lab.given([hold(&near), hold(&far), far.serve(Server::DnsmasqOn(cache), 53)]);
+    Case::healthy()
+        .one_tracer()
+        .attempt(web.lookup((cache, 53).into()), Refused, Expect::failed("nothing-listens"))
+        .fix(near.serve(Server::DnsmasqOn(cache), 53))
+}
+
+/// A pod on a bridge that the node has no part in has the address of a real host, which is down.
+fn tenant_reuses_it(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (tenant, bridge) = (lab.pod(&node, "tenant"), lab.dice.device(&["br"]));
+    let server = lab.dice.address(lab.node_net);
+    lab.given([
+        node.ip(format!(
+            "link add {bridge} up type bridge\nlink set {} master {bridge}",
+            tenant.veth
+        )),
+        tenant.ip(format!("address add {server}/24 dev {}", tenant.device)),
+    ]);
+    let expect = Expect::failed("neighbour-unanswered").likely().naming(&[&server, &node.device]);
+    Case::healthy().attempt(node.lookup((server, 53).into()), TimesOut, expect)
+}
+
+/// The packet never leaves its own pod.
+fn sibling_off_bridge(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, (pod, _)) = (lab.pod(&node, "web"), lab.dns(&node));
+    let set = |master: &str| node.ip(format!("link set {} {master}", pod.veth));
+    let expect = Expect::failed("link-off-bridge").naming(&[&pod.veth, &"no master"]);
+    Case::fault([set("nomaster"), web.ip("neighbour flush all")])
+        .attempt(web.lookup(pod.endpoint()), TimesOut, expect)
+        .fix([set(&format!("master {}", node.bridge)), lab.await_path(&web, &pod)])
 }

@@ -60,7 +60,7 @@ fn rule_by_port(lab: &mut Lab) -> Case {
     let web = lab.pod(&node, "web");
     let (_, app) = lab.app(&node);
     let rule = |verb| web.ip(format!("rule {verb} ipproto tcp dport {} prohibit", app.port));
-    let expect = Expect::failed("call-failed").likely().naming(&[&"EACCES", &"prohibit"]);
+    let expect = Expect::failed("call-failed").likely().naming(&[&"EACCES", &"svctrace-lab"]);
     Case::fault(rule("add"))
         .needs([Feature::Kprobes])
         .attempt(web.get(app.target()), Unreachable, expect)

@@ -20,17 +20,16 @@ fn expires(lab: &mut Lab, timeout: u64, quiet: u64) -> Case {
     let node = lab.first_node();
     let web = lab.pod(&node, "web");
     let target = lab.app(&node).1.target();
-    let set = |seconds| node.run(format!("ipvsadm --set {seconds} 0 0"));
     let client = Client::new(&web, Tcp, target, "two requests, with a pause", move |turn: Turn| {
         let stream = crate::client::connect(target, turn.patience)?;
         http_get(&stream, 5)?;
-        std::thread::sleep(Duration::from_secs(if turn.mended { 0 } else { quiet }));
+        std::thread::sleep(Duration::from_secs(quiet));
         http_get(&stream, 5)
     });
     let expect = Expect::failed("ipvs-connection-forgotten")
         .naming(&[&"expired", &format!("is {timeout} s"), &"idle for"])
         .among_healthy();
-    Case::fault(set(timeout)).attempt(client, Reset, expect).fix(set(900))
+    Case::fault(node.run(format!("ipvsadm --set {timeout} 0 0"))).attempt(client, Reset, expect)
 }
 
 fn connect_from(

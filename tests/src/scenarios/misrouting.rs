@@ -12,6 +12,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("route/table-shadows-lan", &[ROUTED], table_shadows_lan);
     all.add("route/idle-bridge-overlaps-site", &[ROUTED], idle_bridge);
     all.add("route/resolver-in-pod-range", &[BRIDGED], resolver_in_pod_range);
+    all.add("route/by-a-firewall-pod", &[ROUTED], by_firewall_pod);
     all.add("route/sibling-works", &[ROUTED], sibling_works);
 }
 
@@ -177,4 +178,22 @@ fn sibling_works(lab: &mut Lab) -> Case {
         .works(good.lookup(server))
         .attempt(bad.lookup(server), TimesOut, expect)
         .fix(rule("-D"))
+}
+
+/// The detour is meant, so no fix may cut it out.
+fn by_firewall_pod(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, wall) = (lab.pod(&node, "web"), lab.pod(&node, "wall"));
+    let ((_, dns), table) = (lab.dns(&node), lab.dice.fresh(300..900));
+    lab.given([
+        node.ip(format!(
+            "route add default via {} dev {} onlink table {table}",
+            wall.address, wall.veth
+        )),
+        node.ip(format!("rule add iif {} lookup {table}", web.veth)),
+    ]);
+    let expect = Expect::failed("forwarding-disabled")
+        .naming(&[&wall.netns, &table])
+        .advising(&[&"sysctl -w net.ipv4.ip_forward=1"]);
+    Case::healthy().attempt(web.lookup(dns.target()), TimesOut, expect)
 }

@@ -5,12 +5,14 @@ mod blind_spots;
 mod busy;
 mod calls;
 mod capture;
+mod chains;
 mod checksum;
 mod command_line;
 mod conntrack;
 mod delay;
 mod doctor;
 mod endpoint;
+mod exchanges;
 mod filter;
 mod firewalls;
 mod fixes;
@@ -19,17 +21,20 @@ mod harmless;
 mod healthy;
 mod hostile;
 mod ipvs;
+mod large_node;
 mod misrouting;
 mod ordinary;
 mod outage;
 mod overload;
 mod packets;
 mod probe;
+mod questions;
 mod recording;
 mod reply;
 mod resolver;
 mod routing;
 mod service;
+mod slowness;
 mod surroundings;
 mod tc;
 mod tunnel;
@@ -69,6 +74,10 @@ pub fn all() -> Vec<Scenario> {
         addresses::add,
         misrouting::add,
         calls::add,
+        exchanges::add,
+        questions::add,
+        slowness::add,
+        chains::add,
         ipvs::add,
         crate::inject::add,
         endpoint::add,
@@ -82,6 +91,7 @@ pub fn all() -> Vec<Scenario> {
         capture::add,
         overload::add,
         outage::add,
+        large_node::add,
         blind_spots::add,
         harmless::add,
         packets::add,

@@ -29,6 +29,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("ordinary/happy-eyeballs", &[BRIDGED], happy_eyeballs);
     all.add("ordinary/loss-beside-copies", &[BRIDGED], loss_beside_copies);
     all.add("ordinary/expired-on-the-way", &[ROUTED], expired_on_the_way);
+    all.add("ordinary/first-arp-is-lost", &[BRIDGED], first_arp_is_lost);
 }
 
 /// More of them than the kernel's sampling keeps.
@@ -197,4 +198,22 @@ fn happy_eyeballs(lab: &mut Lab) -> Case {
             );
             Ok(())
         })
+}
+
+/// The datagram waits a second for the kernel to ask again, and then arrives.
+fn first_arp_is_lost(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, sink) = (lab.pod(&node, "web"), lab.pod(&node, "statsd"));
+    let target = sink.endpoint();
+    let arp = |state| sink.ip(format!("link set {} arp {state}", sink.device));
+    let (deaf, hearing) = (arp("off").then(web.ip("neighbour flush all")), arp("on"));
+    let metric = Client::new(&web, Udp, target, "a metric", move |turn: Turn| {
+        let receiver = sink.udp_listener(turn.patience)?;
+        udp_socket(target, 0, turn.patience)?.send_to(b"requests:1|c", target)?;
+        turn.stage.apply(&hearing)?;
+        receiver.recv(&mut [0; 64])?;
+        turn.stage.keep("statsd", receiver);
+        Ok(Works)
+    });
+    Case::fault(deaf).options(everything(lab)).works(metric)
 }

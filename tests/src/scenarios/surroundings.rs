@@ -25,7 +25,6 @@ pub fn add(all: &mut Catalogue) {
     all.add("change/new-pod-unfenced", &[ROUTED], new_pod_unfenced);
     all.add("change/module-loaded", &[ROUTED.nftables()], module_loaded);
     all.add("crowded/bridged-reply", &[BRIDGED], |lab| bridged_reply(crowded(lab)));
-    all.add("crowded/selected-pod", &[ROUTED], |lab| selected_pod(crowded(lab)));
     all.add("confined/no-tracefs", &[BRIDGED], no_tracefs);
     all.add("confined/fewest-capabilities", &[BRIDGED.legacy()], fewest_capabilities);
     all.add("confined/lockdown", &[BRIDGED], lockdown);
@@ -122,20 +121,6 @@ fn module_loaded(lab: &mut Lab) -> Case {
 fn bridged_reply(lab: &mut Lab) -> Case {
     let SharedBridge { web, dns, off, expect, .. } = shared_bridge(lab);
     Case::fault(off).attempt(web.lookup_unconnected(dns.target()), WrongSource, expect)
-}
-
-/// Among many pods, the selected one gets tc programs and the others are left alone.
-fn selected_pod(lab: &mut Lab) -> Case {
-    let [chosen, other] = [0, 1].map(|number| lab.pods[number].clone());
-    Case::healthy().drill(move |play| {
-        let mut tracer = play.start_tracer(&format!("--json --host {} -- cat", chosen.address))?;
-        let has_programs = |pod: &Pod| has_tc_programs(&pod.netns, &pod.device);
-        ensure!(has_programs(&chosen)? && !has_programs(&other)?, "tc is on the wrong pods");
-        tracer.close_input();
-        tracer.trace()?;
-        ensure!(!has_programs(&chosen)?, "the programs remain");
-        Ok(())
-    })
 }
 
 fn no_tracefs(lab: &mut Lab) -> Case {

@@ -59,7 +59,24 @@ pub mod flag {
     pub const UNTRACKED: u16 = 1 << 6;
     pub const ENTRY: u16 = 1 << 7;
     pub const CONNECTED: u16 = 1 << 8;
+    /// The event's note is a [`RawTalk`](super::RawTalk).
+    pub const TALK: u16 = 1 << 9;
+    /// The note is the sender's name, in 16 bytes, and its process id.
+    pub const PROCESS: u16 = 1 << 10;
 }
+
+/// Bits of [`RawTalk::flags`].
+pub mod talk {
+    pub const SPREAD: u8 = 1;
+    pub const DNS: u8 = 1 << 1;
+    /// Some packet of the connection has been recorded, so its payload is worth a look.
+    pub const RECORDED: u8 = 1 << 2;
+}
+
+/// Data that follows the same end's after this share of a second begins a new burst.
+pub const PAUSES_PER_SECOND: u32 = 2;
+/// A burst up to this size may be a protocol's own housekeeping.
+pub const SMALL_BURST: u32 = 100;
 
 /// The ways in which an event can be missing.
 pub mod gap {
@@ -136,6 +153,17 @@ shared! {
         pub sock_source_port: u32,
         pub neighbour_queue: u32,
         pub filter_priority: u32,
+        pub shared_frags: u32,
+        pub shared_frag_count: u32,
+        pub ring_of_map: u32,
+        pub ring_pages: u32,
+        /// The size of a page over that of a `struct page`.
+        pub page_ratio: u32,
+        pub task_leader: u32,
+        pub task_name: u32,
+        pub task_pid: u32,
+        pub task_namespaces: u32,
+        pub namespaces_net: u32,
     }
 
     /// The same for the types of modules. It stays writable, as a module may load mid-trace.
@@ -191,6 +219,8 @@ shared! {
         pub jiffies_per_second: u32,
         pub ring_size: u32,
         pub snaplen: u32,
+        /// An answer on a connection that takes this many jiffies is recorded.
+        pub slow: u32,
         /// Bits by [`protocol_bit`].
         pub protocols: u32,
         pub host_count: u32,
@@ -225,6 +255,22 @@ shared! {
         pub socket_limit: u32,
         /// A new entry's `struct nf_conntrack_zone`: id, flags and directions.
         pub conntrack_zone: [u8; 4],
+        pub note: [u32; 6],
+    }
+
+    /// Who last sent data on a connection, and what kind. Times are in jiffies.
+    pub struct RawTalk {
+        /// In an event, how long ago that was.
+        pub spoke_at: u32,
+        /// Of the latest burst.
+        pub bytes: u32,
+        pub opening: [u8; 4],
+        /// How long each end took to begin its latest turn. In an event, the sender's is first.
+        pub waits: [u16; 2],
+        pub turns: u16,
+        pub flags: u8,
+        /// 0 for nobody yet, or one more than the end's place in `waits`.
+        pub speaker: u8,
     }
 
     /// What the rarer events add.

@@ -9,6 +9,7 @@ use foldhash::HashMap;
 
 use super::abi::RawCall;
 use super::abi::{CONNTRACK_TUPLE, Detail, ModuleLayout, RawEvent, RawRule, backend, flag, kind};
+use super::notes;
 use super::symbols::Symbols;
 use super::tc::Markers;
 use events::Record;
@@ -17,8 +18,9 @@ use events::observation::{
     ChecksumState, Conntrack, ConntrackState, Delivery, Drop, Ethernet, Mac, NextHop, RuleHit,
     TcSite, Tracking,
 };
-use events::packet::{Body, opens_request};
+use events::packet::opens_request;
 use events::rule::{Action, Hook, RuleSite};
+use events::talk::Gist;
 use events::text::c_string;
 use events::{Device, Event, Observation, Packet, Protocol, Tuple};
 
@@ -89,7 +91,9 @@ impl Decoder {
         if !self.previous.as_ref().is_some_and(|it| it.length == raw.length && it.whole == bytes) {
             self.previous = Captured::new(bytes, raw.length, self.snaplen);
         }
-        let Captured { packet, kept, .. } = self.previous.as_ref()?;
+        let Captured { packet, kept, whole, .. } = self.previous.as_ref()?;
+        // A segment may begin in the middle of a message, and only the kernel knows its connection.
+        let kept = if notes::is_of_dns_connection(raw) { whole } else { kept };
         let has = |flag| raw.flags & flag != 0;
         let payload = bytes.get(packet.payload_offset..).unwrap_or_default();
         let observation = Arc::new(Observation {
@@ -113,7 +117,13 @@ impl Decoder {
             bridge_netfilter: has(flag::BRIDGE_NETFILTER),
             redirected: has(flag::REDIRECTED),
             segment_size: raw.segment_size,
-            expects_answer: matches!(packet.body, Body::Tcp(_)) && opens_request(payload),
+            expects_answer: packet.tcp().is_some() && opens_request(payload),
+            gist: Gist {
+                process: notes::process(raw),
+                talk: notes::talk(raw, self.jiffies_per_second),
+                ..Gist::of(packet, payload)
+            }
+            .boxed(),
         });
         if detail.is_some_and(|detail| detail.table_full != 0) {
             deliver(

@@ -138,6 +138,19 @@ pub fn core(btf: &Btf, by_cookie: bool) -> Result<Layout, Error> {
         neighbour_queue: required("neighbour.arp_queue.prev")?,
         sock_max_backlog: required("sock.sk_max_ack_backlog")?,
         filter_priority: optional("tcf_proto.prio"),
+        shared_frags: required("skb_shared_info.frags")?,
+        shared_frag_count: required("skb_shared_info.nr_frags")?,
+        ring_of_map: optional("bpf_ringbuf_map.rb"),
+        ring_pages: optional("bpf_ringbuf.pages"),
+        page_ratio: btf
+            .size("page")
+            .and_then(|size| (procfs::page_size() as u32).checked_div(size))
+            .unwrap_or(0),
+        task_leader: required("task_struct.group_leader")?,
+        task_name: required("task_struct.comm")?,
+        task_pid: required("task_struct.tgid")?,
+        task_namespaces: required("task_struct.nsproxy")?,
+        namespaces_net: required("nsproxy.net_ns")?,
     })
 }
 

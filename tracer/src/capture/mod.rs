@@ -9,6 +9,8 @@ mod clock;
 mod decode;
 mod layout;
 mod loss;
+mod notes;
+mod pages;
 mod preflight;
 mod probes;
 mod settings;
@@ -77,6 +79,8 @@ impl From<MapError> for Error {
 pub struct Options {
     pub selection: Selection,
     pub snaplen: usize,
+    /// The user's `--slow`.
+    pub slow: Option<std::time::Duration>,
     /// A power of two, and at least a page.
     pub ring_size: u32,
     /// Pass the kernel programs' own diagnostics to the log.
@@ -88,6 +92,7 @@ impl Default for Options {
         Self {
             selection: Selection::default(),
             snaplen: 0,
+            slow: None,
             ring_size: DEFAULT_RING_SIZE,
             verbose: false,
         }
@@ -96,6 +101,8 @@ impl Default for Options {
 
 /// Attached probes. Dropping this detaches them all.
 pub struct Capture {
+    /// Held for the programs that are loaded later.
+    _page_origin: aya::maps::Array<aya::maps::MapData, u64>,
     attached: Attached,
     ebpf: Ebpf,
     ring: RingBuf<MapData>,
@@ -112,7 +119,10 @@ pub struct Capture {
 
 impl Capture {
     pub fn start(namespaces: Arc<Namespaces>, options: &Options) -> Result<Self, Error> {
-        Self::attach(namespaces, options).inspect(|_| release_free_memory())
+        let capture = Self::attach(namespaces, options)?;
+        sys::trim_ring_mapping(options.ring_size);
+        release_free_memory();
+        Ok(capture)
     }
 
     fn attach(namespaces: Arc<Namespaces>, options: &Options) -> Result<Self, Error> {
@@ -148,13 +158,14 @@ impl Capture {
         }
         let plan = tc::Plan {
             namespaces: traced,
-            hosts: options.selection.hosts.clone(),
             has_tcx: btf.size("tcx_entry").is_some(),
             is_only_probe: !can_read,
             owner: owner_id(&mut ebpf)?,
         };
+        let page_origin = take(&mut ebpf, "PAGE_ORIGIN")?;
         let (mut probes, now) = (Vec::new(), clock::monotonic());
         if can_read {
+            pages::locate(&mut ebpf, &page_origin, &mut coverage);
             probes::attach_kprobes(&mut ebpf, &btf, &module_names, &mut probes, &mut coverage);
         }
         let mut attachments =
@@ -184,6 +195,7 @@ impl Capture {
                 previous: None,
                 device_names: Default::default(),
             },
+            _page_origin: page_origin,
             ring: take(&mut ebpf, "EVENTS")?,
             losses: loss::Losses::new(
                 take(&mut ebpf, "LOST_EVENTS")?,

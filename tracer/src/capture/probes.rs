@@ -138,11 +138,12 @@ pub fn attach_kprobes(
     if !Path::new(KPROBE_SOURCE).exists() {
         return miss(coverage, "kprobes", "this kernel was built without them".into());
     }
-    if !coverage.is_attached(UDP_DELIVERY) && mismatch(btf, UDP_DELIVERY, (1, SKB)).is_none() {
-        if let Err(error) = attach_trampolines(ebpf, btf, probes, coverage) {
-            let why = format!("fentry and fexit cannot be used ({})", explain(&error));
-            miss(coverage, "failed calls", why);
-        }
+    if !coverage.is_attached(UDP_DELIVERY)
+        && mismatch(btf, UDP_DELIVERY, (1, SKB)).is_none()
+        && let Err(error) = attach_trampolines(ebpf, btf, probes, coverage)
+    {
+        let why = format!("fentry and fexit cannot be used ({})", explain(&error));
+        miss(coverage, "failed calls", why);
     }
     for probe in KPROBES {
         for &(function, module) in probe.functions {

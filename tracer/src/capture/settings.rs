@@ -14,13 +14,18 @@ use events::select::Selection;
 pub fn settings(btf: &Btf, options: &Options, fenced: bool) -> Settings {
     let has =
         |enumeration, wanted| btf.enumerators(enumeration).iter().any(|(name, _)| name == wanted);
+    let jiffies_per_second = clock::jiffies_per_second();
     let mut settings = Settings {
         arm64: cfg!(target_arch = "aarch64").into(),
         fenced: fenced.into(),
         can_read: 1,
         can_name_symbols: has("bpf_func_id", "BPF_FUNC_snprintf").into(),
         has_drop_reasons: has("skb_drop_reason", "SKB_DROP_REASON_NOT_SPECIFIED").into(),
-        jiffies_per_second: clock::jiffies_per_second(),
+        jiffies_per_second,
+        // A jiffy early, since each end of the wait is rounded.
+        slow: options.slow.map_or(u32::MAX, |it| {
+            ((it.as_secs_f64() * f64::from(jiffies_per_second)) as u32).max(2) - 1
+        }),
         ring_size: options.ring_size,
         snaplen: u32::try_from(options.snaplen).unwrap_or(u32::MAX),
         ..Settings::zeroed()

@@ -7,8 +7,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 
 use aya::programs::ProgramId;
+use procfs::process::{MMapPath, MemoryMap, Process};
 
-use super::abi::{Layout, ModuleLayout, Settings};
+use super::abi::{Layout, MAX_CAPTURE, ModuleLayout, Settings};
 
 // SAFETY: bytemuck's derive has checked that these are plain integers without padding.
 unsafe impl aya::Pod for Layout {}
@@ -38,6 +39,23 @@ pub fn namespace_cookie() -> io::Result<u64> {
         )
     };
     if result == 0 { Ok(cookie) } else { Err(io::Error::last_os_error()) }
+}
+
+/// The ring is mapped twice in a row, so that a record can run over its end. Resident memory would
+/// count it twice, so this drops the part of the second mapping that no record reaches.
+pub fn trim_ring_mapping(ring_size: u32) -> Option<()> {
+    /// More than the longest record, and whole pages of any size.
+    const REACH: u64 = 4 * (MAX_CAPTURE as u64).next_power_of_two();
+    let unreached = u64::from(ring_size).checked_sub(REACH)?;
+    let length = procfs::page_size() + 2 * u64::from(ring_size);
+    let is_ring = |map: &MemoryMap| {
+        map.address.1 - map.address.0 == length
+            && map.pathname == MMapPath::Path("anon_inode:bpf-map".into())
+    };
+    let (_, end) = Process::myself().ok()?.maps().ok()?.into_iter().find(is_ring)?.address;
+    let start = std::ptr::with_exposed_provenance_mut((end - unreached) as usize);
+    // SAFETY: the mapping stays, and so do the ring's pages. Nothing reads this part of it.
+    (unsafe { libc::madvise(start, unreached as usize, libc::MADV_DONTNEED) } == 0).then_some(())
 }
 
 /// How often the kernel skipped the program because that CPU was in another.

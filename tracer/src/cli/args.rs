@@ -71,6 +71,9 @@ pub struct Output {
     /// How long a request may go unanswered before its flow has failed [default: 5s]
     #[arg(long, value_name = "DURATION", value_parser = timeout)]
     pub timeout: Option<Duration>,
+    /// From when on an answer is degraded [default: 1s for DNS and handshakes, never for the rest]
+    #[arg(long, value_name = "DURATION", value_parser = timeout)]
+    pub slow: Option<Duration>,
 }
 
 fn network(text: &str) -> Result<IpNet, &'static str> {

@@ -72,6 +72,7 @@ impl Live {
                 ..capture.coverage().clone()
             },
             timeout: Some(timeout),
+            slow: options.slow,
             selection: options.selection.clone(),
             api_wait: cluster.as_ref().map(|cluster| cluster.wait),
             ..Start::default()

@@ -72,7 +72,7 @@ impl Sink for Printer {
             Update::Early(report) => view.early(out, report),
             Update::Waiting(report) => view.waiting(out, report),
             Update::Final(report) => view.flow(out, report),
-            Update::Shelved { .. } | Update::Witness(_) => Ok(()),
+            Update::Shelved { .. } | Update::Witness(_) | Update::Linked(_) => Ok(()),
             Update::Unselected(id) => {
                 view.withdraw(*id);
                 Ok(())

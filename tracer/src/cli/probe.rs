@@ -76,6 +76,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     let hosts = origin.addresses.iter().chain(&loopback).map(|&address| address.into()).collect();
     let options = capture::Options {
         selection: Selection { hosts, ..Selection::default() },
+        slow: output.slow,
         snaplen: record.snaplen.unwrap_or(0),
         verbose: log::log_enabled!(log::Level::Debug),
         ..Default::default()

@@ -53,6 +53,7 @@ pub fn run(Args { files, select, mut output, record, device }: Args) -> Result<O
     }
     let nodes = replay.starts().to_vec();
     output.timeout = output.timeout.or(nodes.iter().filter_map(|node| node.timeout).max());
+    output.slow = output.slow.or(nodes.iter().filter_map(|node| node.slow).max());
     let selection = select.selection().for_replay_of(&nodes);
     let recording = record.create_subset(&selection, &output, device)?;
     let mut session = Session::begin(&output, selection, recording, &nodes)?;

@@ -53,7 +53,12 @@ impl Session {
         let printer = (!is_piping_recording).then(|| Printer::begin(output, nodes)).transpose()?;
         let mut session = Self {
             has_selector: !selection.is_default(),
-            analysis: Analysis::new(Options { selection, timeout, ..Options::default() }),
+            analysis: Analysis::new(Options {
+                selection,
+                timeout,
+                slow: output.slow,
+                ..Options::default()
+            }),
             printer: printer.map(Box::new),
             files,
             owns_stdout: output.json || is_piping_recording,
@@ -164,6 +169,7 @@ impl Session {
     fn write_ending(mut self) -> Result<Outcome> {
         self.status = None;
         let mut summary = std::mem::take(&mut self.summary);
+        summary.close();
         summary.unjudged = self.analysis.tally().unjudged;
         summary.inconclusive = self.why_inconclusive(&summary);
         let is_unread = self.is_unread();

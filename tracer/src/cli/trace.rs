@@ -52,6 +52,7 @@ pub fn run(args: Args) -> Result<Outcome> {
     let namespaces = Arc::new(Namespaces::discover(&args.netns)?);
     let options = capture::Options {
         selection: args.select.selection(),
+        slow: args.output.slow,
         snaplen: args.record.snaplen.unwrap_or(0),
         ring_size: args.ring_size.map_or(DEFAULT_RING_SIZE, u32::next_power_of_two),
         verbose: log::log_enabled!(log::Level::Debug),

@@ -55,7 +55,10 @@ fn local_address(payload: &[u8]) -> Option<IpNet> {
     let attributes = Attributes::after(ADDRESS_HEADER, payload);
     // On a point-to-point device, IFA_ADDRESS is the other end's.
     let local = address(attributes, libc::IFA_LOCAL).or(address(attributes, libc::IFA_ADDRESS))?;
-    IpNet::new(local, u8_at(payload, 1)).ok()
+    // One that another host was found to have is never used.
+    IpNet::new(local, u8_at(payload, 1))
+        .ok()
+        .filter(|_| u32::from(u8_at(payload, 2)) & libc::IFA_F_DADFAILED == 0)
 }
 
 /// Reads the payload of an RTM_NEWLINK message, which has no addresses.

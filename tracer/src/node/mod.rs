@@ -12,6 +12,7 @@ mod nested;
 mod pods;
 mod processes;
 pub mod programs;
+mod qdiscs;
 mod resolv;
 mod routes;
 pub(crate) mod rtnetlink;
@@ -97,7 +98,12 @@ impl Node {
             Query::IpvsConnections { netns, client } => {
                 Answer::IpvsConnections(self.inside(netns, || netfilter::ipvs_connections(client))?)
             }
-            Query::Sockets { netns, port } => Answer::Sockets(self.sockets(netns, port)?),
+            Query::Qdiscs { netns, device } => {
+                Answer::Qdiscs(self.inside(netns, || qdiscs::of(device))?)
+            }
+            Query::Sockets { netns, port } | Query::SocketsMeanwhile { netns, port } => {
+                Answer::Sockets(self.sockets(netns, port)?)
+            }
             Query::Rule(ref rule) => {
                 let namespace = self.namespace(rule.netns)?;
                 let find = || self.rulesets.find_rule(rule, &namespace);
@@ -123,7 +129,15 @@ impl Node {
         let found = self.inside(netns, || sockets::list(port))?;
         let inodes = found.iter().map(|&(_, inode)| inode).collect();
         let mut owners = processes::socket_owners(inodes, netns, !self.namespaces.is_fenced());
-        let owned = |(socket, inode)| Socket { owner: owners.remove(&inode), ..socket };
+        let mut restraints = std::collections::HashMap::new();
+        let owned = |(socket, inode): (Socket, _)| {
+            let owner = owners.remove(&inode);
+            let pid = owner.as_ref().map(|it| it.pid).filter(|_| socket.local.port() == port);
+            let restraint = pid.map(|pid| {
+                restraints.entry(pid).or_insert_with(|| processes::restraint(pid)).clone()
+            });
+            Socket { owner, restraint: restraint.unwrap_or_default(), ..socket }
+        };
         Ok(found.into_iter().map(owned).collect())
     }
 

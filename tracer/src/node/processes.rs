@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use events::socket::Process;
+use events::socket::{Process, Restraint};
 use procfs::process::FDTarget;
 
 /// The node's files, for a container that shares the node's PIDs.
@@ -57,4 +57,29 @@ pub fn socket_owners(
         }
     }
     owners
+}
+
+pub fn restraint(pid: u32) -> Restraint {
+    let Ok(process) = procfs::process::Process::new(pid.cast_signed()) else {
+        return Restraint::default();
+    };
+    let groups = process.cgroups().map(|all| all.0).unwrap_or_default();
+    // Version 1 has a hierarchy for each controller, and counts in nanoseconds.
+    let throttled = groups.iter().find_map(|group| {
+        let (folder, counter, per_micro) = match group.controllers.iter().any(|it| it == "cpu") {
+            true => ("cpu", "throttled_time ", 1000),
+            false => group.controllers.is_empty().then_some(("", "throttled_usec ", 1))?,
+        };
+        Path::new(&group.pathname).ancestors().find_map(|path| {
+            let file = format!("{HOST_ROOT}/sys/fs/cgroup/{folder}{}/cpu.stat", path.display());
+            let counts = fs::read_to_string(file).ok()?;
+            let time: u64 =
+                counts.lines().find_map(|line| line.strip_prefix(counter))?.parse().ok()?;
+            (time > 0).then(|| (path.display().to_string(), time / per_micro))
+        })
+    });
+    Restraint {
+        is_stopped: process.stat().is_ok_and(|stat| matches!(stat.state, 'T' | 't')),
+        throttled,
+    }
 }

@@ -1,6 +1,6 @@
 //! Makes attempts from inside a namespace, and notes how each went.
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::dns::{self, NOERROR, NXDOMAIN, Reply};
 use super::resolver::Resolver;
 use super::send::Channel;
-use crate::node::Namespaces;
+use crate::node::{Namespaces, sockets};
 use events::Protocol;
 use events::packet::rcode_name;
 
@@ -46,6 +46,8 @@ pub enum Outcome {
     },
     /// A datagram of no known protocol was sent, and was not refused.
     Sent,
+    /// A proxy in the sender's namespace took the connection, and kept it. That says nothing of the server.
+    Proxied,
     NoAnswer,
     Failed(String),
 }
@@ -53,7 +55,7 @@ pub enum Outcome {
 impl Outcome {
     pub fn is_good(&self) -> bool {
         match self {
-            Self::Answered | Self::Sent => true,
+            Self::Answered | Self::Sent | Self::Proxied => true,
             Self::Dns { rcode, .. } => matches!(*rcode, NOERROR | NXDOMAIN),
             Self::NoAnswer | Self::Failed(_) => false,
         }
@@ -68,6 +70,7 @@ impl Outcome {
             Self::Answered => "ok".into(),
             Self::Dns { rcode, .. } => rcode_name(*rcode).into(),
             Self::Sent => "sent".into(),
+            Self::Proxied => "proxied".into(),
             Self::NoAnswer => "no answer".into(),
             Self::Failed(why) => why.clone(),
         }
@@ -105,6 +108,14 @@ impl Sender {
         let timeout =
             if protocol == Protocol::Udp { self.timeout.min(REFUSAL_WAIT) } else { self.timeout };
         self.timed(protocol, to, timeout, |channel| match protocol {
+            // A sidecar accepts whatever lies behind it, and hangs up if it cannot connect.
+            Protocol::Tcp if self.is_taken_by_proxy(channel, to) => {
+                match channel.within(REFUSAL_WAIT).read(&mut [0]) {
+                    Err(error) if error.kind() == ErrorKind::TimedOut => Ok(Outcome::Proxied),
+                    Ok(1..) => Ok(Outcome::Answered),
+                    _ => Ok(Outcome::Failed("proxy hung up".into())),
+                }
+            }
             Protocol::Tcp => Ok(Outcome::Answered),
             Protocol::Icmp => channel.ping(to.ip()).map(|()| Outcome::Answered),
             Protocol::Udp => match channel.send(b"\n").and_then(|()| channel.receive()) {
@@ -112,6 +123,16 @@ impl Sender {
                 result => result.map(|_| Outcome::Answered),
             },
         })
+    }
+
+    /// The connection's other end is in the sender's own namespace, on another port than it asked for.
+    fn is_taken_by_proxy(&self, channel: &Channel, to: SocketAddr) -> bool {
+        let is_pod = self.netns != self.namespaces.host();
+        let accepted =
+            || self.namespaces.enter(self.netns, || sockets::accepted_from(channel.port)).flatten();
+        is_pod
+            && accepted()
+                .is_ok_and(|all| all.iter().any(|own| *own != to && own.ip().is_loopback()))
     }
 
     /// Every question of one lookup, in order. The last one decided it.

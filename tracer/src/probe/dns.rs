@@ -1,13 +1,12 @@
 //! One DNS exchange.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
-use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE};
 
 use super::send::{Channel, random};
-use events::packet::Dns;
+use events::packet::{Dns, Records};
 
 pub const NOERROR: u8 = 0;
 pub const NXDOMAIN: u8 = 3;
@@ -42,12 +41,7 @@ pub fn exchange(channel: &mut Channel, name: &str, both: bool) -> io::Result<Rep
         if header.id == first {
             reply.rcode = header.rcode;
         }
-        let records = Packet::parse(&message).map(|packet| packet.answers).unwrap_or_default();
-        reply.addresses.extend(records.iter().filter_map(|record| match &record.rdata {
-            RData::A(a) => Some(IpAddr::from(Ipv4Addr::from(a.address))),
-            RData::AAAA(aaaa) => Some(Ipv6Addr::from(aaaa.address).into()),
-            _ => None,
-        }));
+        reply.addresses.extend(Records::parse(&message).unwrap_or_default().addresses);
     }
     reply.addresses.sort_by_key(IpAddr::is_ipv6);
     Ok(reply)

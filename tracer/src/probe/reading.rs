@@ -9,7 +9,9 @@ impl Round {
         let (target, backends) = self.rows.split_first()?;
         let asked = &target.attempts[0];
         // Silence after a datagram proves nothing either way.
-        let works = |it: &&Attempt| it.outcome.is_good() && it.outcome != Outcome::Sent;
+        let works = |it: &&Attempt| {
+            it.outcome.is_good() && !matches!(it.outcome, Outcome::Sent | Outcome::Proxied)
+        };
         let fails = |it: &&Attempt| !it.outcome.is_good();
         let alike = || {
             backends.iter().flat_map(|row| &row.attempts).filter(|it| it.protocol == asked.protocol)

@@ -52,6 +52,11 @@ impl Channel {
         }
     }
 
+    pub fn within(&mut self, time: Duration) -> &mut Self {
+        self.deadline = self.deadline.min(Instant::now() + time);
+        self
+    }
+
     fn time_left(&self) -> io::Result<Duration> {
         let left = self.deadline.saturating_duration_since(Instant::now());
         if left < Duration::from_millis(1) { Err(ErrorKind::TimedOut.into()) } else { Ok(left) }

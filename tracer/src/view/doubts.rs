@@ -1,6 +1,6 @@
-//! What keeps a finding from being proven, in words.
+//! A finding's chain, and what keeps it from being proven, in words.
 
-use engine::report::{Finding, Rival};
+use engine::report::{Finding, Hop, Link, Rival};
 
 /// Rivals that are open for one reason share a line.
 pub fn open_questions(finding: &Finding) -> Vec<String> {
@@ -28,4 +28,18 @@ pub fn is_open(finding: &Finding, evidence: &str) -> bool {
 pub fn ruled_out(finding: &Finding) -> Option<String> {
     let names = finding.ruled_out.join(", ");
     (!names.is_empty()).then(|| format!("On the traced part of the path, none of these: {names}."))
+}
+
+pub fn hop_in_words(hop: &Hop) -> String {
+    let process = hop.process.as_ref().map(|it| format!("{} ", it.name)).unwrap_or_default();
+    let backend = hop.backend.map(|it| format!(" via {it}")).unwrap_or_default();
+    let link = if hop.link == Link::Question { "the same question" } else { "inferred" };
+    format!(
+        "{process}{} → {}/{}{backend}: {} (flow {}, {link})",
+        hop.client,
+        hop.target,
+        hop.protocol,
+        hop.verdict.name(),
+        hop.id
+    )
 }

@@ -26,6 +26,7 @@ pub fn in_every_view(reader: Reader) -> Result<Vec<u8>> {
             }
         }
     }
+    summary.close();
     terminal.end(&mut out, &summary)?;
     json.end(&mut out, &summary)?;
     out.extend(page(&digest, &summary).bytes());

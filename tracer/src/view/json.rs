@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::summary::{Blame, Counts, Inconclusive};
 use super::{Summary, View, search_path};
-use engine::report::{Report, Verdict, as_date};
+use engine::report::{Label, Report, Verdict, as_date};
 use events::stream::Coverage;
 use events::text::{has_active, is_active};
 use events::{Protocol, Start, Timestamp};
@@ -32,6 +32,7 @@ enum Line<'a> {
     Node(Node<'a>),
     /// It has no `verdict`, by which scripts pick out flows.
     Waiting {
+        id: Label,
         #[serde(serialize_with = "as_date")]
         time: Timestamp,
         protocol: Protocol,
@@ -50,6 +51,9 @@ enum Line<'a> {
         causes: Vec<Blame>,
         #[serde(skip_serializing_if = "Option::is_none")]
         search_path: Option<&'a search_path::Waste>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        not_found: Vec<search_path::NotFound<'a>>,
+        latency: Vec<super::latency::OfTarget>,
     },
 }
 
@@ -97,8 +101,8 @@ impl View for Json {
         if self.hide_healthy && !report.verdict.is_troubled() {
             return Ok(());
         }
-        let Report { time, protocol, client, target, backend, .. } = *report;
-        write_line(out, &Line::Waiting { time, protocol, client, target, backend })
+        let Report { label: id, time, protocol, client, target, backend, .. } = *report;
+        write_line(out, &Line::Waiting { id, time, protocol, client, target, backend })
     }
 
     fn flow(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()> {
@@ -117,6 +121,8 @@ impl View for Json {
             inconclusive: summary.inconclusive,
             causes: summary.blames(),
             search_path: summary.search_paths.waste(),
+            not_found: summary.search_paths.not_found(),
+            latency: summary.latencies(),
         };
         write_line(out, &line)
     }

@@ -6,6 +6,7 @@ mod doubts;
 mod every;
 pub mod html;
 pub mod json;
+mod latency;
 pub mod matrix;
 mod search_path;
 mod status;

@@ -1,33 +1,46 @@
-//! Counts what resolvers waste by trying a name under each search domain first.
+//! Puts a resolver's questions together into the lookups that its application made.
+//!
+//! A resolver tries a name under each search domain, for A and AAAA alike, until one exists.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::time::Duration;
 
-use compact_str::CompactString;
 use serde::Serialize;
 
-use engine::report::Report;
+use engine::report::{Report, Verdict};
 use events::Timestamp;
 
-const MOST_MISSES: usize = 512;
-const LONGEST_LOOKUP: Duration = Duration::from_secs(10);
+const MOST_OPEN: usize = 512;
+const MOST_NAMES: usize = 64;
+const LONGEST_LOOKUP: Duration = Duration::from_secs(30);
+/// A resolver asks its next question as soon as it has an answer.
+const LONGEST_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct SearchPaths {
-    /// The latest questions that got NXDOMAIN.
-    misses: VecDeque<Miss>,
+    open: VecDeque<Lookup>,
     waste: Waste,
+    not_found: BTreeMap<String, u64>,
 }
 
-struct Miss {
+struct Lookup {
     client: IpAddr,
-    time: Timestamp,
-    name: String,
-    record_type: CompactString,
+    began: Timestamp,
+    /// When its latest question was over.
+    until: Timestamp,
+    /// What all its names begin with.
+    stem: String,
+    /// Each name and type that it asked for.
+    asked: Vec<(String, compact_str::CompactString)>,
+    misses: u64,
+    /// The name that exists, and when it was asked for.
+    found: Option<(String, Timestamp)>,
+    /// Something else than the search path took its time.
+    is_troubled: bool,
 }
 
-/// Of the lookups that succeeded only after at least one miss.
+/// Of the healthy lookups that succeeded only after at least one miss.
 #[derive(Default, Serialize)]
 pub struct Waste {
     pub lookups: u64,
@@ -37,64 +50,123 @@ pub struct Waste {
     pub example: String,
 }
 
+/// A name that no search domain has.
+#[derive(Serialize)]
+pub struct NotFound<'a> {
+    pub name: &'a str,
+    pub lookups: u64,
+}
+
 impl SearchPaths {
     pub fn add(&mut self, report: &Report) {
-        let Some(dns) = &report.dns else { return };
-        let (client, time) = (report.client.ip(), report.time);
-        match dns.rcode.as_deref() {
-            Some("NXDOMAIN") => {
-                if self.misses.len() == MOST_MISSES {
-                    self.misses.pop_front();
+        let Some(dns) = report.dns.as_ref().filter(|_| !report.is_forwarded) else { return };
+        let (client, time, is_miss) =
+            (report.client.ip(), report.time, dns.rcode.as_deref() == Some("NXDOMAIN"));
+        let is_troubled = report.verdict != Verdict::Ok || report.retries > 0;
+        while let Some(over) = self.open.pop_front_if(|it| time - it.until > LONGEST_LOOKUP) {
+            self.count(over);
+        }
+        let question = (dns.name.clone(), dns.record_type.clone());
+        let goes_on = |it: &Lookup| {
+            it.client == client
+                && dns.name.split('.').next() == it.stem.split('.').next()
+                && (time - it.until <= LONGEST_GAP || it.is_troubled)
+                && (it.is_troubled || !it.asked.contains(&question))
+                && match &it.found {
+                    Some((name, _)) => *name == dns.name,
+                    None => it.asked.iter().any(|(name, _)| {
+                        *name == dns.name
+                            || is_search_step(name, &dns.name)
+                            || is_search_step(&dns.name, name)
+                    }),
                 }
-                let (name, record_type) = (dns.name.clone(), dns.record_type.clone());
-                self.misses.push_back(Miss { client, time, name, record_type });
+        };
+        let position = match self.open.iter().rposition(goes_on) {
+            Some(position) => position,
+            None if !is_miss && !is_troubled => return,
+            None => {
+                if let Some(oldest) =
+                    (self.open.len() == MOST_OPEN).then(|| self.open.pop_front()).flatten()
+                {
+                    self.count(oldest);
+                }
+                let (stem, asked) = (dns.name.clone(), Vec::new());
+                self.open.push_back(Lookup {
+                    client,
+                    began: time,
+                    until: time,
+                    stem,
+                    asked,
+                    misses: 0,
+                    found: None,
+                    is_troubled,
+                });
+                self.open.len() - 1
             }
-            Some("NOERROR") => self.conclude(client, time, &dns.name),
-            _ => {}
+        };
+        let lookup = &mut self.open[position];
+        lookup.stem = shared_labels(&lookup.stem, &dns.name).join(".");
+        lookup.until = lookup.until.max(time + report.latency.unwrap_or_default());
+        (lookup.misses, lookup.is_troubled) =
+            (lookup.misses + u64::from(is_miss), lookup.is_troubled || is_troubled);
+        if dns.rcode.as_deref() == Some("NOERROR") && !dns.nodata {
+            lookup.found.get_or_insert((dns.name.clone(), time));
+        }
+        if lookup.asked.len() < MOST_NAMES {
+            lookup.asked.push(question);
         }
     }
 
-    fn conclude(&mut self, client: IpAddr, time: Timestamp, name: &str) {
-        while self.misses.pop_front_if(|miss| time - miss.time > LONGEST_LOOKUP).is_some() {}
-        let (mut wasted, mut began, mut types) = (0, time, Vec::new());
-        self.misses.retain(|miss| {
-            let is_step = miss.client == client && is_search_step(&miss.name, name);
-            if is_step {
-                (wasted, began) = (wasted + 1, began.min(miss.time));
-                if !types.contains(&miss.record_type) {
-                    types.push(miss.record_type.clone());
-                }
+    pub fn close(&mut self) {
+        std::mem::take(&mut self.open).into_iter().for_each(|it| self.count(it));
+    }
+
+    fn count(&mut self, lookup: Lookup) {
+        let has_searched = lookup.asked.iter().any(|it| it.0 != lookup.asked[0].0);
+        match lookup.found {
+            _ if lookup.is_troubled || !has_searched => {}
+            Some((name, time)) => {
+                let waste = &mut self.waste;
+                (waste.lookups, waste.wasted_queries) =
+                    (waste.lookups + 1, waste.wasted_queries + lookup.misses);
+                waste.queries += lookup.asked.len() as u64;
+                let micros = (waste.time_lost_ms * 1000.0).round()
+                    + (time - lookup.began).as_micros() as f64;
+                (waste.time_lost_ms, waste.example) = (micros / 1000.0, name);
             }
-            !is_step
-        });
-        if wasted > 0 {
-            self.waste.lookups += 1;
-            self.waste.wasted_queries += wasted;
-            self.waste.queries += wasted + types.len() as u64;
-            let micros =
-                (self.waste.time_lost_ms * 1000.0).round() + (time - began).as_micros() as f64;
-            self.waste.time_lost_ms = micros / 1000.0;
-            name.clone_into(&mut self.waste.example);
+            None if lookup.misses < lookup.asked.len() as u64 => {}
+            None if self.not_found.len() >= MOST_NAMES
+                && !self.not_found.contains_key(&lookup.stem) => {}
+            None => *self.not_found.entry(lookup.stem).or_default() += 1,
         }
     }
 
     pub fn waste(&self) -> Option<&Waste> {
         Some(&self.waste).filter(|waste| waste.lookups > 0)
     }
+
+    /// The most frequent first.
+    pub fn not_found(&self) -> Vec<NotFound<'_>> {
+        let mut all: Vec<_> =
+            self.not_found.iter().map(|(name, &lookups)| NotFound { name, lookups }).collect();
+        all.sort_by_key(|it| std::cmp::Reverse(it.lookups));
+        all
+    }
+}
+
+fn shared_labels<'a>(one: &'a str, other: &str) -> Vec<&'a str> {
+    one.split('.')
+        .zip(other.split('.'))
+        .take_while(|(a, b)| a == b)
+        .map(|(label, _)| label)
+        .collect()
 }
 
 /// The name that was found is the one that missed, under a shorter search domain or under none.
 fn is_search_step(missed: &str, found: &str) -> bool {
-    let (mut missed, mut found) = (missed.split('.').peekable(), found.split('.').peekable());
-    let mut shared = 0;
-    while missed.peek().is_some() && missed.peek() == found.peek() {
-        (_, _, shared) = (missed.next(), found.next(), shared + 1);
-    }
-    if shared == 0 {
-        return false;
-    }
-    let (missed, found): (Vec<_>, Vec<_>) = (missed.collect(), found.collect());
-    missed.len() > found.len() && missed.ends_with(&found)
+    let shared = shared_labels(missed, found).len();
+    let [missed, found] = [missed, found].map(|name| Vec::from_iter(name.split('.').skip(shared)));
+    shared > 0 && missed.len() > found.len() && missed.ends_with(&found)
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use foldhash::HashMap;
 use serde::Serialize;
 
+use super::latency::{self, OfBackend, OfTarget, Times};
 use super::search_path::SearchPaths;
 use engine::report::{Report, Verdict};
 use events::Protocol;
@@ -67,6 +68,7 @@ struct Target {
 struct Backend {
     name: Option<String>,
     flows: u64,
+    times: Option<Box<Times>>,
     causes: BTreeMap<&'static str, u64>,
 }
 
@@ -108,6 +110,8 @@ impl Summary {
         let causes = match self.backend(report) {
             Some(backend) => {
                 backend.flows += 1;
+                latency::of(report)
+                    .inspect(|&time| backend.times.get_or_insert_default().add(time));
                 &mut backend.causes
             }
             None => &mut self.elsewhere,
@@ -131,6 +135,48 @@ impl Summary {
         let backend = backends.entry(report.backend).or_default();
         backend.name = backend.name.take().or_else(|| report.backend_name.clone());
         Some(backend)
+    }
+
+    /// No more flows will come.
+    pub fn close(&mut self) {
+        self.search_paths.close();
+    }
+
+    /// Those with a slow backend first, and then the busiest.
+    pub fn latencies(&self) -> Vec<OfTarget> {
+        let of_target = |(&(address, protocol), target): (_, &Target)| {
+            let of_backend = |(&address, it): (&Option<SocketAddr>, &Backend)| {
+                let (backend_name, spread) = (it.name.clone(), it.times.as_ref()?.spread()?);
+                Some(OfBackend {
+                    backend: address?,
+                    backend_name,
+                    spread,
+                    slower_than_siblings: false,
+                })
+            };
+            let mut backends: Vec<_> = target.backends.iter().filter_map(of_backend).collect();
+            latency::compare(&mut backends);
+            let spread =
+                Times::merged(target.backends.values().filter_map(|it| it.times.as_deref()))
+                    .spread()?;
+            Some(OfTarget {
+                target: address,
+                protocol,
+                service: target.service.clone(),
+                spread,
+                backends,
+            })
+        };
+        let mut all: Vec<_> = self.targets.iter().filter_map(of_target).collect();
+        all.sort_by_key(|it| {
+            (
+                !it.backends.iter().any(|it| it.slower_than_siblings),
+                Reverse(it.spread.flows),
+                it.target,
+                it.protocol,
+            )
+        });
+        all
     }
 
     /// The most frequent first.

@@ -70,6 +70,7 @@ fn a_link_is_never_followed_to_a_file() {
 }
 
 #[test]
+#[ignore = "needs coreutils"]
 fn pipes_and_devices_are_written_to_and_left_in_place() {
     let folder = two_captures();
     let script = "mkfifo pipe; cat pipe > piped & $0 read node2.pcapng -w pipe; wait

@@ -80,6 +80,7 @@ fn in_the_terminal_and_in_json() {
 }
 
 #[test]
+#[ignore = "needs bash"]
 fn in_printed_commands() {
     let folder = tempfile::tempdir().unwrap();
     let mut quoted = 0;
@@ -99,6 +100,7 @@ fn in_printed_commands() {
 }
 
 #[test]
+#[ignore = "needs tshark"]
 fn in_what_wireshark_shows() {
     let folder = tempfile::tempdir().unwrap();
     hostile_copy(&folder, "bridged-reply");
@@ -113,6 +115,7 @@ fn in_what_wireshark_shows() {
 }
 
 #[test]
+#[ignore = "needs a browser"]
 fn in_the_page() {
     let folder = tempfile::tempdir().unwrap();
     let page = folder.path().join("page.html");

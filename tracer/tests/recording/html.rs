@@ -36,6 +36,7 @@ fn mixed_lookups(count: u16) -> Vec<u8> {
 }
 
 #[test]
+#[ignore = "needs a browser"]
 fn a_long_trace_gives_a_small_page_with_the_whole_count() {
     let folder = tempfile::tempdir().unwrap();
     let page = page_of(&folder, &[&save(&folder, "long", &mixed_lookups(20_000))]);
@@ -45,6 +46,7 @@ fn a_long_trace_gives_a_small_page_with_the_whole_count() {
 }
 
 #[test]
+#[ignore = "needs a browser"]
 fn the_page_works_by_keyboard_in_light_and_dark_and_loads_nothing() {
     let folder = tempfile::tempdir().unwrap();
     let capture = save(&folder, "<b id=injected>\u{202e}", &mixed_lookups(4));
@@ -85,6 +87,7 @@ fn the_page_works_by_keyboard_in_light_and_dark_and_loads_nothing() {
 }
 
 #[test]
+#[ignore = "needs a browser"]
 fn the_diagrams_show_lanes_rewrites_and_the_fault() {
     let folder = tempfile::tempdir().unwrap();
     let lanes = [

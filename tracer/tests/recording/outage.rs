@@ -40,6 +40,7 @@ fn within_100_mb(folder: &TempDir, arguments: &str) -> Output {
 }
 
 #[test]
+#[ignore = "needs GNU time"]
 fn twenty_thousand_unanswered_lookups_a_second_all_fail_and_are_all_saved() {
     let folder = lookups(20_000, 12, None);
     for arguments in ["in", "in --failed -w failed", "failed"] {
@@ -53,6 +54,7 @@ fn twenty_thousand_unanswered_lookups_a_second_all_fail_and_are_all_saved() {
 }
 
 #[test]
+#[ignore = "needs GNU time"]
 fn as_many_lookups_that_are_answered_in_time_are_all_ok() {
     let output = within_100_mb(&lookups(20_000, 6, Some(2 * SECOND)), "in");
     assert_eq!((output.status, &output.summary()["ok"]), (0, &120_001.into()), "{}", output.stdout);
@@ -67,6 +69,7 @@ fn with_more_waiting_than_there_is_room_for_it_does_not_say_that_all_is_well() {
 }
 
 #[test]
+#[ignore = "needs GNU time"]
 fn one_name_that_one_socket_asks_for_again_and_again_counts_each_time() {
     let ask = |id: u16| (EPOCH + u64::from(id) * MILLI, query("10.1.0.1:4000", SERVER, id, 64));
     let later = (EPOCH + 60 * SECOND, udp("10.1.0.1:9", "10.1.0.2:9", 1, 64, b"tick"));

@@ -162,3 +162,16 @@ fn the_opening_of_a_request_is_noted() {
         observations(&entries).iter().map(|(_, seen)| seen.expects_answer).collect();
     assert_eq!(noted, [true, false]);
 }
+
+#[test]
+fn another_protocol_on_the_dns_port_is_cut_like_any_payload() {
+    let kept = |payload: &[u8]| {
+        let bytes = tcp("10.0.0.1:4000", "10.0.0.2:53", 1, Some(1), payload);
+        events::Packet::parse(&bytes, bytes.len() as u32).unwrap().kept_length(0) >= bytes.len()
+    };
+    let question = crate::build::dns(7, false, "db.example");
+    assert_eq!(
+        [&b"GET /secret HTTP/1.1\r\n"[..], b"a body\r\n", &question[5..]].map(kept),
+        [false, false, true]
+    );
+}

@@ -39,8 +39,13 @@ impl Run {
     fn packet(&mut self, flow: u16, selected: bool) -> Entry {
         let packet = query("10.0.0.1:4000", "10.0.0.2:53", flow, 64);
         let entry = entry(self.now, seen(Event::Receive, packet));
-        let membership =
-            Membership { flow: flow.into(), is_reply: false, selected, has_failed: None };
+        let membership = Membership {
+            flow: flow.into(),
+            label: flow.into(),
+            is_reply: false,
+            selected,
+            has_failed: None,
+        };
         self.recorder.push(entry.clone(), Some(membership)).unwrap();
         entry
     }
@@ -80,8 +85,8 @@ fn a_prompt_finding_lands_on_its_packet_and_a_late_one_on_a_copy() {
     run.recorder.annotate(2, "late", Some(late)).unwrap();
     run.wait(1000);
     let text = run.text_on_disk();
-    assert!(text.contains(r"flow 1 request: in; prompt \u{1b}[2J"));
-    assert!(text.contains("copy of an earlier packet; flow 2; late"));
+    assert!(text.contains(r"flow 000000000001 request: in; prompt \u{1b}[2J"));
+    assert!(text.contains("copy of an earlier packet; flow 000000000002; late"));
     assert_eq!((text.matches("copy of").count(), run.flows_on_disk()), (1, vec![1, 2]));
 }
 

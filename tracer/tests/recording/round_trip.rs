@@ -9,6 +9,7 @@ use events::observation::ConntrackState::*;
 use events::observation::{Conntrack, Delivery, Drop, Ethernet, Mac, Tracking};
 use events::recording::{Writer, create_private};
 use events::stream::Loss;
+use events::talk::{Gist, Talk};
 use events::{
     Answer, Device, Entry, Event, Fact, NodeId, Observation, Query, Record, Timestamp, Tuple,
 };
@@ -80,6 +81,7 @@ prop_compose! {
             redirected,
             segment_size,
             expects_answer,
+            gist: Gist { talk: redirected.then_some(Talk { silence_ms: mark, ..Talk::default() }), ..Gist::default() }.boxed(),
         }
     }
 }

@@ -108,10 +108,11 @@ impl Backlog {
         let (slot, role) =
             find(Role::Request, at.tuple()).or_else(|| find(Role::Reply, at.tuple().reversed()))?;
         let stub = &mut self.stubs[slot];
-        let flow = stub.id;
+        let (flow, label) = (stub.id, stub.label);
         let (selected, is_troubled) = (stub.is_wanted, stub.is_wanted);
         stub.takes(at, role).then_some(Placement {
             flow,
+            label,
             role,
             selected,
             is_decided: true,

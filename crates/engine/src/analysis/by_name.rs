@@ -30,6 +30,7 @@ impl Analysis {
         }
         self.states.get_mut(&id)?.selected = true;
         self.note_in_history(id);
+        self.select_children(id);
         None
     }
 }

@@ -7,13 +7,13 @@ use std::time::Duration;
 use super::loss::EVENTS_LOST;
 use super::overload::{MOST_FLOWS, NO_ROOM};
 use super::{Analysis, Update};
-use crate::explain::{FlowSummary, Wanted, question_hash};
-use crate::locate::{self, Clock, Outcome};
+use crate::explain::{Facts, FlowSummary, Wanted, question_hash};
+use crate::locate::{self, BreakKind, Outcome, SETTLE};
 use crate::report::{Report, Verdict};
 use crate::track::Purpose;
 use crate::track::flow::FlowId;
-use crate::track::trip::Trip;
-use events::{Protocol, Timestamp};
+use crate::track::trip::{Role, Trip};
+use events::{Protocol, Query, Timestamp};
 
 /// How long a flow waits for one round of facts, and for how many rounds.
 const FACT_PATIENCE: Duration = Duration::from_secs(3);
@@ -32,10 +32,16 @@ impl Analysis {
         let Some(state) = self.states.get_mut(&id) else { return };
         // A recording leaves out what the selectors do, and must give the same findings.
         let is_recorded = state.selected || self.options.selection.is_default();
-        if state.noted == Some(true) || state.linger.is_some() || !is_recorded {
+        let Some(flow) = self.tracker.flow(id).filter(|_| is_recorded && state.linger.is_none())
+        else {
+            return;
+        };
+        if flow.dialogue.as_ref().is_some_and(|it| it.first_wait.is_some()) {
+            self.history.note_answering(flow.asked().dst);
+        }
+        if state.noted == Some(true) {
             return;
         }
-        let Some(flow) = self.tracker.flow(id) else { return };
         let summary = FlowSummary::of(flow);
         if let Some(summary) = summary.filter(|summary| state.noted != Some(summary.was_answered)) {
             state.noted = Some(summary.was_answered);
@@ -59,12 +65,19 @@ impl Analysis {
                 state.next_check_at = now + (age / 4).min(LONGEST_CHECK_INTERVAL);
             }
         }
+        self.look_meanwhile(id, &mut outcome, now);
+        if outcome.until.is_none() && self.tracker.carries_open_questions(id) {
+            outcome.until = Some(now + SETTLE);
+        }
+        self.states.entry(id).and_modify(|state| state.is_held = false);
+        self.heed_chain(id, &mut outcome, now, false);
         let Some(state) = self.states.get_mut(&id) else { return };
         (state.is_waiting, state.is_troubled) = (outcome.is_waiting, outcome.verdict.is_troubled());
         state.is_overdue = outcome.is_overdue;
         let is_early = outcome.is_evident && !state.was_shown;
         let is_newly_waiting = outcome.is_overdue && !state.was_shown_waiting;
-        let lacks_finding = outcome.verdict == Verdict::Degraded && state.finding.is_none();
+        let lacks_finding =
+            outcome.verdict == Verdict::Degraded && state.finding.is_none() && !state.is_held;
         if outcome.is_overdue {
             self.tracker.expire(id);
         }
@@ -84,12 +97,47 @@ impl Analysis {
         let Some(report) = self.report_or_ask(id, &outcome, now) else {
             return self.put_off(id, now + Duration::from_nanos(1));
         };
+        self.fold_chain(&report, now);
         let Some(until) = outcome.until else {
             let update = self.unless_repeat(id, report, now);
             return self.close(id, now, &outcome, update);
         };
         self.tell_so_far(id, &outcome, report, now);
         self.put_off(id, until);
+    }
+
+    /// Whether a slow request lay unread can be seen only while it waits.
+    fn look_meanwhile(&mut self, id: FlowId, outcome: &mut Outcome, now: Timestamp) -> Option<()> {
+        let state = self
+            .states
+            .get(&id)
+            .filter(|it| outcome.is_waiting && !it.has_looked_meanwhile && self.may_report(it))?;
+        let flow = self.tracker.flow(id).filter(|it| it.is_dns || self.options.slow.is_some())?;
+        let request =
+            flow.trips_of(Role::Request).rfind(|it| it.first().packet.payload_length > 0)?;
+        let (at, halfway) =
+            (request.last(), request.began() + self.clock(now, false).slow_answer() / 2);
+        (!at.is_plain() && (at.is_receive() || at.is_delivery()) && state.node == at.node)
+            .then_some(())?;
+        if now < halfway {
+            outcome.until = outcome.until.map(|until| until.min(halfway));
+            return None;
+        }
+        let port = flow.backend().unwrap_or(flow.asked().dst).port();
+        let facts = Facts::new(&self.facts, now);
+        facts.read_unless_since(
+            at.node,
+            Query::SocketsMeanwhile { netns: at.seen.netns, port },
+            now.earlier_by(SETTLE),
+        );
+        facts.into_wanted().aging.into_iter().for_each(|query| self.queries.ask(query));
+        self.states.get_mut(&id).map(|state| state.has_looked_meanwhile = true)
+    }
+
+    fn fold_chain(&mut self, report: &Report, now: Timestamp) {
+        if let Some(finding) = report.findings.first().filter(|it| !it.chain.is_empty()) {
+            self.fold(report.id, report.label, &finding.chain, now);
+        }
     }
 
     /// Shows a failure or a wait before the verdict is final, and keeps a finding that will last.
@@ -117,12 +165,14 @@ impl Analysis {
         self.note_in_history(id);
         if let Some(mut outcome) = self.outcome(id, now, true) {
             self.try_suspect(id, &mut outcome);
+            self.heed_chain(id, &mut outcome, now, true);
             self.select_by_name(id, &outcome);
             if matches!(outcome.note, Some(locate::ENDED_AFTER | locate::STILL_WAITING)) {
                 outcome.note = note.or(outcome.note);
             }
             let report =
                 self.is_reported(id, &outcome).then(|| self.report(id, &outcome, true).0).flatten();
+            report.iter().for_each(|report| self.fold_chain(report, now));
             let update =
                 report.map_or(Update::Unselected(id), |report| self.unless_repeat(id, report, now));
             self.conclude(id, &outcome, update);
@@ -134,6 +184,7 @@ impl Analysis {
         self.note_in_history(id);
         let Some(mut outcome) = self.outcome(id, now, true) else { return };
         let for_suspect = self.try_suspect(id, &mut outcome);
+        self.heed_chain(id, &mut outcome, now, true);
         let for_names = self.select_by_name(id, &outcome);
         let for_report = self.is_reported(id, &outcome).then(|| self.report(id, &outcome, false).1);
         let needed = [for_suspect, for_names, for_report]
@@ -147,15 +198,24 @@ impl Analysis {
     pub(super) fn outcome(&self, id: FlowId, now: Timestamp, is_ending: bool) -> Option<Outcome> {
         self.states.get(&id).filter(|state| state.linger.is_none())?;
         let flow = self.tracker.flow(id)?;
-        let clock = Clock { now, timeout: self.options.timeout, is_ending };
+        let clock = self.clock(now, is_ending);
         let mut outcome = locate::judge(flow, self.tracker.purpose(id), clock);
+        // Data that may be one-way is a request where the same server answers its other clients.
+        if let Some(trouble) = outcome.suspect.filter(|it| it.kind == BreakKind::Ignored)
+            && flow.closed_by_client().is_some()
+            && self.history.is_known_to_answer(flow.asked().dst)
+        {
+            outcome = Outcome::failed(trouble, outcome.until);
+        }
         self.losses.discount(flow, &mut outcome);
         Some(outcome)
     }
 
     fn is_reported(&self, id: FlowId, outcome: &Outcome) -> bool {
         let is_wanted = self.states.get(&id).is_some_and(|state| state.selected || state.was_shown)
-            || (self.options.selection.is_default() && outcome.verdict.is_troubled());
+            || outcome.verdict.is_troubled()
+                && (self.options.selection.is_default()
+                    || self.links(id).is_some_and(|it| it.told_by.is_some()));
         is_wanted && self.tracker.purpose(id) != Some(Purpose::Broadcast)
     }
 
@@ -234,10 +294,9 @@ impl Analysis {
 
     /// Gives the flow's last update.
     fn conclude(&mut self, id: FlowId, outcome: &Outcome, update: Update) {
-        self.bear_witness(
-            id,
-            if let Update::Final(report) = &update { Some(report) } else { None },
-        );
+        let report = if let Update::Final(report) = &update { Some(&**report) } else { None };
+        self.bear_witness(id, report);
+        self.bequeath(id, outcome.verdict, report);
         if let Some(flow) = self.tracker.flow(id)
             && flow.protocol == Protocol::Tcp
             && outcome.verdict != Verdict::Failed

@@ -5,12 +5,14 @@
 
 mod backlog;
 mod by_name;
+mod chains;
 mod conclude;
 mod loss;
 mod overload;
 mod queries;
 mod report;
 mod stub;
+mod upstream;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -19,11 +21,11 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use self::overload::{MOST_FLOWS, MOST_SIGHTINGS};
+use self::overload::MOST_FLOWS;
 use crate::explain::{Cause, FactStore, History, NodeRecord, Nodes, causes};
 use crate::locate::BreakKind;
 use crate::locate::{Clock, SETTLE};
-use crate::report::{Finding, Report};
+use crate::report::{Finding, Label, Report};
 use crate::track::flow::{Flow, FlowId};
 use crate::track::trip::{Role, Sighting};
 use crate::track::{Selector, Tracker};
@@ -38,6 +40,8 @@ const FACT_LIFETIME: Duration = Duration::from_secs(90);
 pub struct Options {
     pub selection: Selection,
     pub timeout: Duration,
+    /// From when on an answered exchange is degraded, if the user has said.
+    pub slow: Option<Duration>,
     /// Give healthy flows a timeline too.
     pub timelines: bool,
     /// The causes to try, in any order.
@@ -49,6 +53,7 @@ impl Default for Options {
         Self {
             selection: Selection::default(),
             timeout: DEFAULT_TIMEOUT,
+            slow: None,
             timelines: true,
             causes: causes(),
         }
@@ -68,6 +73,8 @@ pub enum Update {
     },
     /// It stays whole, and shelved flows will take its finding.
     Witness(FlowId),
+    /// A selected flow's server made it, so a replay needs it too.
+    Linked(FlowId),
     Final(Box<Report>),
     /// The flow is over, and is not one to report.
     Unselected(FlowId),
@@ -77,6 +84,7 @@ pub enum Update {
 #[derive(Clone, Copy, Debug)]
 pub struct Placement {
     pub flow: FlowId,
+    pub label: Label,
     pub role: Role,
     /// The selectors match the flow so far.
     pub selected: bool,
@@ -104,6 +112,12 @@ struct FlowState {
     is_waiting: bool,
     is_troubled: bool,
     is_overdue: bool,
+    /// Its report waits for another flow of its chain.
+    is_held: bool,
+    /// Its server's socket has been read while it waited.
+    has_looked_meanwhile: bool,
+    links: Option<Box<chains::Links>>,
+    label: Label,
     was_shown: bool,
     was_shown_waiting: bool,
     /// The key of the shelved flows that will take this one's finding.
@@ -133,6 +147,7 @@ pub struct Analysis {
     facts: FactStore,
     facts_pruned_at: Timestamp,
     history: History,
+    chains: chains::Chains,
     losses: loss::Losses,
     backlog: backlog::Backlog,
     surge_checked_at: Timestamp,
@@ -161,6 +176,7 @@ impl Analysis {
             facts: FactStore::default(),
             facts_pruned_at: Timestamp::default(),
             history: History::default(),
+            chains: chains::Chains::default(),
             losses: loss::Losses::default(),
             backlog: backlog::Backlog::default(),
             surge_checked_at: Timestamp::default(),
@@ -266,7 +282,7 @@ impl Analysis {
     }
 
     fn may_report(&self, state: &FlowState) -> bool {
-        state.selected || state.is_candidate || self.options.selection.is_default()
+        state.selected || state.is_candidate || state.is_held || self.options.selection.is_default()
     }
 
     fn flows_of(&self, node: NodeId) -> Vec<FlowId> {
@@ -282,13 +298,6 @@ impl Analysis {
             return Some(placement);
         }
         let placed = self.tracker.place(sighting)?;
-        let placement = |state: &FlowState| Placement {
-            flow: placed.flow,
-            role: placed.role,
-            selected: state.selected,
-            is_decided: state.linger.is_some(),
-            is_troubled: state.is_troubled,
-        };
         if placed.role == Role::Reply
             && is_plain
             && let Some(record) = self.nodes.get_mut(&node)
@@ -297,33 +306,57 @@ impl Analysis {
         {
             record.answered_ports.insert((flow.protocol, flow.asked().dst.port()));
         }
-        let state = self
-            .states
-            .entry(placed.flow)
-            .or_insert_with(|| FlowState { node, ..FlowState::default() });
+        for &id in [placed.flow].iter().chain(&placed.questions) {
+            let is_open = self.stir(id, node, time, placed.has_new_addresses).is_some();
+            if is_open && placed.role == Role::Request {
+                self.link(id);
+            }
+        }
+        let state = self.states.get(&placed.flow)?;
+        let placement = Placement {
+            flow: placed.flow,
+            label: state.label,
+            role: placed.role,
+            selected: state.selected,
+            is_decided: state.linger.is_some(),
+            is_troubled: state.is_troubled,
+        };
+        self.make_room(time);
+        Some(placement)
+    }
+
+    /// The flow has a new sighting, and is to be looked at when that has settled. `None` if it is over.
+    fn stir(
+        &mut self,
+        id: FlowId,
+        node: NodeId,
+        time: Timestamp,
+        has_new_addresses: bool,
+    ) -> Option<()> {
+        let (flow, mut is_new) = (self.tracker.flow(id)?, false);
+        let state = self.states.entry(id).or_insert_with(|| {
+            is_new = true;
+            FlowState { node, label: flow.label, is_waiting: true, ..FlowState::default() }
+        });
         if let Some(linger) = state.linger {
             state.due = if state.is_troubled { time + linger } else { state.due };
-            return Some(placement(state));
+            return None;
         }
-        let flow = || self.tracker.flow(placed.flow);
-        if !state.selected
-            && let Some(flow) = flow().filter(|flow| placed.has_new_addresses || flow.is_dns)
-        {
+        if !state.selected && (has_new_addresses || flow.is_dns) {
             let matches = self.selector.selects(flow) && (self.only)(flow);
             let has_names = self.options.selection.has_names();
             (state.selected, state.is_candidate) = (matches && !has_names, matches && has_names);
         }
-        let owner = if self.nodes.len() > 1 { flow()?.origin().node } else { node };
-        if placed.is_new_flow || state.due > time + SETTLE || state.node != owner {
+        let owner = if self.nodes.len() > 1 { flow.origin().node } else { node };
+        if is_new || state.due > time + SETTLE || state.node != owner {
             (state.node, state.due) = (owner, time + SETTLE);
-            self.due.entry(owner).or_default().push(Reverse((state.due, placed.flow)));
+            self.due.entry(owner).or_default().push(Reverse((state.due, id)));
         }
-        state.is_waiting |= placed.is_new_flow;
-        let placement = placement(state);
-        if self.states.len() > MOST_FLOWS || self.tracker.sightings() > MOST_SIGHTINGS {
-            self.make_room(time);
-        }
-        Some(placement)
+        Some(())
+    }
+
+    fn clock(&self, now: Timestamp, is_ending: bool) -> Clock {
+        Clock { now, timeout: self.options.timeout, slow: self.options.slow, is_ending }
     }
 
     /// Most observations have the same bytes as the one before.

@@ -17,7 +17,9 @@ use crate::track::flow::FlowId;
 use events::{NodeId, Timestamp};
 
 pub const MOST_FLOWS: usize = 12_000;
-pub const MOST_SIGHTINGS: usize = 60_000;
+/// Shelved flows take their room from the open ones.
+const MOST_FLOWS_BESIDE_A_CROWD: usize = 5000;
+const SIGHTINGS_OF_A_FLOW: usize = 5;
 pub const NO_ROOM: &str = "too many flows were open to wait for its answer";
 /// How long a shelved flow that has timed out waits for its witness to be diagnosed.
 const WITNESS_PATIENCE: Duration = Duration::from_secs(4);
@@ -45,11 +47,18 @@ impl Analysis {
         }
     }
 
+    /// The open flows take no more than this many eighths of their room.
+    fn fits_in(&self, eighths: usize) -> bool {
+        let room = if self.backlog.is_crowded() { MOST_FLOWS_BESIDE_A_CROWD } else { MOST_FLOWS };
+        let flows = room / 8 * eighths;
+        self.states.len() <= flows && self.tracker.sightings() <= flows * SIGHTINGS_OF_A_FLOW
+    }
+
     pub(super) fn make_room(&mut self, now: Timestamp) {
-        let has_room = |all: &Self| {
-            all.states.len() <= MOST_FLOWS / 8 * 7
-                && all.tracker.sightings() <= MOST_SIGHTINGS / 8 * 7
-        };
+        if self.fits_in(8) {
+            return;
+        }
+        let has_room = |all: &Self| all.fits_in(7);
         let rank = |(&id, state): (&FlowId, &FlowState)| {
             let is_open = state.linger.is_none();
             let is_awaited = state.is_waiting || state.is_overdue && !state.is_troubled;
@@ -105,7 +114,7 @@ impl Analysis {
         }?;
         let mut stub = Stub::of(self.tracker.flow(id)?, trouble, state.is_candidate)?;
         (stub.is_selected, stub.is_candidate) = (state.selected, state.is_candidate);
-        let clock = Clock { now, timeout: self.options.timeout, is_ending: false };
+        let clock = self.clock(now, false);
         let (node, key) = (state.node, stub.group.key);
         if self.backlog.appoint_witness(&stub.group, id) {
             self.states.get_mut(&id)?.witness_of = Some(key);
@@ -135,7 +144,7 @@ impl Analysis {
 
     pub(super) fn conclude_shelved(&mut self, node: NodeId, now: Timestamp, is_ending: bool) {
         self.shelf_clocks.retain(|&(other, _)| other != node);
-        self.shelf_clocks.push((node, Clock { now, timeout: self.options.timeout, is_ending }));
+        self.shelf_clocks.push((node, self.clock(now, is_ending)));
     }
 
     pub(super) fn conclude_next_stub(&mut self) -> Option<Update> {
@@ -201,6 +210,12 @@ impl Analysis {
         let same_client = witness.filter(|it| it.client.ip() == stub.client.ip());
         Some(Update::Final(Box::new(Report {
             id: stub.id,
+            label: stub.label,
+            carrier: None,
+            is_forwarded: false,
+            part_of: None,
+            process: None,
+            connection: Default::default(),
             time: stub.began,
             protocol: group.protocol,
             client: stub.client,
@@ -245,6 +260,8 @@ fn finding(
         fix: sentence(NARROW),
         commands: Vec::new(),
         rule: None,
+        chain: Vec::new(),
+        server: None,
     };
     if let Some((client, own)) = witness.and_then(|it| Some((it.client, it.findings.first()?))) {
         (finding.cause, finding.headline) = (own.cause, own.headline.clone());

@@ -2,12 +2,13 @@
 
 use super::Analysis;
 use crate::explain::{Case, Facts, Names, Rulings, Timeline, Wanted, ask_for_bundles};
-use crate::locate::Break;
 use crate::locate::{self, Outcome};
-use crate::report::{DnsExchange, Report, Verdict};
+use crate::locate::{Break, BreakKind};
+use crate::report::{Connection, DnsExchange, Finding, HttpExchange, Link, Report, Verdict};
 use crate::track::flow::{Flow, FlowId};
 use crate::track::trip::{Role, Trip};
-use events::packet::rcode_name;
+use events::packet::{Records, rcode_name};
+use events::talk::Http;
 use events::{Entry, Record};
 
 impl Analysis {
@@ -32,6 +33,21 @@ impl Analysis {
             timeout: self.options.timeout,
         };
         conclude(Rulings::of(&case), &case)
+    }
+
+    /// `depth` counts the flows of its chain that come before it.
+    pub(super) fn finding(
+        &self,
+        flow: &Flow,
+        trouble: Break,
+        facts: &Facts,
+        depth: usize,
+    ) -> Option<Finding> {
+        let own = self.examine(flow, trouble, facts, |rulings, case| {
+            ask_for_bundles(case);
+            rulings.into_finding(case)
+        })?;
+        Some(self.followed_upstream(flow, own, facts, depth))
     }
 
     /// Fails the flow if harm was seen to come to its suspect packet. `None` if it has none to try.
@@ -67,10 +83,7 @@ impl Analysis {
             {
                 return Some((**finding).clone());
             }
-            self.examine(flow, trouble, &facts, |rulings, case| {
-                ask_for_bundles(case);
-                rulings.into_finding(case)
-            })
+            self.finding(flow, trouble, &facts, 0)
         });
         if facts.is_missing_some() && !is_last_chance {
             return (None, facts.into_wanted());
@@ -84,9 +97,29 @@ impl Analysis {
         };
         let was_delivered =
             outcome.note == Some(locate::ONE_WAY) && self.has_reached_its_host(flow);
+        // A proxy's error page stands for the request that it could not make.
+        let is_error_page = outcome.trouble.is_some_and(|it| it.kind == BreakKind::ErrorAnswer)
+            && finding
+                .as_ref()
+                .and_then(|it| it.chain.last())
+                .is_some_and(|it| it.verdict == Verdict::Failed);
+        let verdict = match outcome.verdict {
+            _ if was_delivered => Verdict::Ok,
+            _ if is_error_page => Verdict::Failed,
+            own => own,
+        };
         let asked = flow.asked();
         let report = Report {
             id,
+            label: flow.label,
+            carrier: flow.carrier,
+            is_forwarded: self
+                .links(id)
+                .and_then(|it| it.parent)
+                .is_some_and(|it| it.1 == Link::Question),
+            part_of: trip.and_then(|_| self.told_by(flow)),
+            process: flow.process().cloned(),
+            connection: connection(flow),
             time: flow.began(),
             protocol: flow.protocol,
             client: asked.src,
@@ -98,7 +131,7 @@ impl Analysis {
             dns: dns_exchange(flow),
             latency: outcome.latency,
             retries: flow.retries(),
-            verdict: if was_delivered { Verdict::Ok } else { outcome.verdict },
+            verdict,
             note: outcome.note.filter(|_| !was_delivered),
             timeline: if self.options.timelines || trip.is_some() {
                 timeline.steps()
@@ -132,11 +165,48 @@ impl Analysis {
 }
 
 fn dns_exchange(flow: &Flow) -> Option<DnsExchange> {
-    let question = flow.question.as_ref()?;
+    let (question, header) = (flow.question.as_ref()?, flow.answer.map(|(header, _)| header));
+    let records = header.and_then(|it| {
+        if it.answers == 0 {
+            Some(Records::default())
+        } else {
+            Records::parse(&flow.answer_message)
+        }
+    });
+    let is_whole = header.is_some_and(|it| it.rcode == 0 && !it.truncated);
+    let nodata = is_whole && records.as_ref().is_some_and(|it| !it.has_asked_type);
+    let Records { addresses, cnames, .. } = records.unwrap_or_default();
     Some(DnsExchange {
         name: question.name.clone(),
         record_type: question.type_name(),
-        rcode: flow.answer.map(|(header, _)| rcode_name(header.rcode)),
-        truncated: flow.answer.is_some_and(|(header, _)| header.truncated),
+        rcode: header.map(|it| rcode_name(it.rcode)),
+        truncated: header.is_some_and(|it| it.truncated),
+        addresses,
+        cnames,
+        nodata,
     })
+}
+
+fn connection(flow: &Flow) -> Connection {
+    let Some(dialogue) = flow.dialogue.as_ref().filter(|_| flow.carrier.is_none()) else {
+        return Connection::default();
+    };
+    let answer = flow.trips.iter().position(|it| it.status().is_some_and(|status| status >= 500));
+    let answer = answer.or(flow.trips.iter().position(|it| it.status().is_some()));
+    let awaits = |request: &&Trip| {
+        answer.is_none_or(|at| {
+            request.tcp().map(|it| it.ack) == flow.trips[at].tcp().map(|it| it.seq)
+        })
+    };
+    let method = flow.trips_of(Role::Request).filter(awaits).find_map(|it| match it.http()? {
+        Http::Request { method } => Some(method.clone()),
+        Http::Answer { .. } => None,
+    });
+    let status = answer.and_then(|at| flow.trips[at].status());
+    Connection {
+        handshake: locate::handshake(flow),
+        first_byte: dialogue.first_wait,
+        slowest_answer: dialogue.longest_wait,
+        http: (method.is_some() || status.is_some()).then_some(HttpExchange { method, status }),
+    }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::explain::{Cause, description};
 use crate::locate::{self, FELT, SETTLE};
 use crate::locate::{Break, BreakKind};
-use crate::report::Report;
+use crate::report::{Label, Report};
 use crate::track::flow::{Flow, FlowId};
 use crate::track::trip::{Place, Role, Sighting};
 use events::kernel::DropReason;
@@ -44,6 +44,7 @@ pub struct Conclusion {
 
 pub struct Stub {
     pub id: FlowId,
+    pub label: Label,
     pub group: Rc<Group>,
     pub client: SocketAddr,
     pub began: Timestamp,
@@ -88,7 +89,8 @@ impl Stub {
     /// `None` for a flow that has had an answer. Where flows are selected by their ends' names,
     /// a group must be `by_client`.
     pub fn of(flow: &Flow, trouble: Break, by_client: bool) -> Option<Self> {
-        let (request, origin, asked) = (flow.first_request()?, flow.origin(), flow.asked());
+        let (request, origin, asked) =
+            (flow.first_request().filter(|_| flow.carrier.is_none())?, flow.origin(), flow.asked());
         let (trip, kind) = (&flow.trips[trouble.trip], trouble.kind);
         let (sequence, waits_since) = match trip.tcp() {
             Some(tcp) if kind == BreakKind::Ignored => (tcp.ack, trip.began()),
@@ -115,6 +117,7 @@ impl Stub {
         let is_open = kind == BreakKind::Ignored && flow.closed_by_client().is_none();
         Some(Self {
             id: flow.id,
+            label: flow.label,
             group: Rc::new(group),
             client: asked.src,
             began: flow.began(),

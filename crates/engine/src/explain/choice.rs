@@ -16,6 +16,9 @@ use crate::track::trip::{Place, Sighting};
 /// The rules that every namespace has come at these priorities.
 const STANDARD: [u32; 3] = [0, 32_766, 32_767];
 
+/// One of a packet's addresses, and the part of a rule that tests it.
+type Side = (IpAddr, fn(&RoutingRule) -> Option<IpNet>);
+
 pub struct Choice<'a> {
     pub namespace: &'a Namespace,
     pub dst: IpAddr,
@@ -27,6 +30,8 @@ pub struct Choice<'a> {
     pub passed: Vec<&'a RoutingRule>,
     pub routes: &'a Routes,
     rules: &'a [RoutingRule],
+    /// Those of all the rules that match the packet.
+    tables: Vec<u32>,
 }
 
 impl<'a> Case<'a> {
@@ -62,17 +67,19 @@ impl<'a> Case<'a> {
         let agrees = |route: &RouteEntry| {
             device.is_none() || route.device.is_none() || route.device == device
         };
-        let mut passed = Vec::new();
-        for rule in rules {
-            let selectors = rule.selectors.as_ref()?;
+        let applies = |rule: &&RoutingRule| {
+            let Some(selectors) = &rule.selectors else { return true };
             let holds = |net: Option<IpNet>, address| net.is_none_or(|net| net.contains(&address));
             let matches = holds(selectors.from, src)
                 && holds(selectors.to, dst)
                 && selectors.input.as_ref().is_none_or(|name| name == input)
                 && rule.mark.is_none_or(|(value, mask)| (at.seen.mark ^ value) & mask == 0);
-            if matches == selectors.is_inverted {
-                continue;
-            }
+            matches != selectors.is_inverted
+        };
+        let tables = rules.iter().filter(applies).map(|rule| rule.table).collect();
+        let mut passed = Vec::new();
+        for rule in rules.iter().filter(applies) {
+            let selectors = rule.selectors.as_ref()?;
             let in_table = routes.covering.iter().filter(|it| it.table == rule.table);
             let route =
                 in_table.min_by_key(|it| (Reverse(it.prefix.prefix_len()), it.metric, !agrees(it)));
@@ -83,7 +90,17 @@ impl<'a> Case<'a> {
                     (!STANDARD.contains(&rule.priority) && !selectors.has_more).then_some(rule),
                 );
             } else if is_as_seen {
-                return Some(Choice { namespace, dst, src, rule, route, passed, routes, rules });
+                return Some(Choice {
+                    namespace,
+                    dst,
+                    src,
+                    rule,
+                    route,
+                    passed,
+                    routes,
+                    rules,
+                    tables,
+                });
             } else if !selectors.has_more {
                 return None;
             }
@@ -123,9 +140,10 @@ impl<'a> Choice<'a> {
 
     /// The routes by other devices that lost, leaving out those that are merely wider.
     pub fn rivals(&self) -> impl Iterator<Item = &'a RouteEntry> + use<'a> {
-        let chosen = self.route;
+        let (chosen, tables) = (self.route, self.tables.clone());
         self.routes.covering.iter().filter(move |other| {
             other.kind == RouteKind::Unicast
+                && tables.contains(&other.table)
                 && chosen.is_none_or(|chosen| {
                     let is_as_narrow = other.prefix.prefix_len() >= chosen.prefix.prefix_len();
                     other.device != chosen.device && is_as_narrow
@@ -156,8 +174,8 @@ impl<'a> Choice<'a> {
     }
 
     /// A CNI may give each pod a rule of one kind, all at one priority.
-    fn lacking_rules(&self) -> Vec<String> {
-        let sides: [(IpAddr, fn(&RoutingRule) -> Option<IpNet>); 2] = [
+    pub fn lacking_rules(&self) -> Vec<String> {
+        let sides: [Side; 2] = [
             (self.dst, |rule| rule.selectors.as_ref()?.to),
             (self.src, |rule| rule.selectors.as_ref()?.from),
         ];
@@ -165,7 +183,7 @@ impl<'a> Choice<'a> {
             let mut direct = self.routes.to_hosts.iter().chain(&self.routes.covering);
             direct.any(|it| it.prefix == address.into() && self.leads_to_pod(it))
         };
-        let lacking = |(address, side): (IpAddr, fn(&RoutingRule) -> Option<IpNet>)| {
+        let lacking = |(address, side): Side| {
             let for_pods = || {
                 self.rules.iter().filter(|it| {
                     side(it).is_some_and(|net| net.prefix_len() == net.max_prefix_len())
@@ -199,6 +217,10 @@ impl<'a> Choice<'a> {
 
     fn leads_to_pod(&self, route: &RouteEntry) -> bool {
         route.device.and_then(|it| self.namespace.link(it)).is_some_and(Link::leads_to_pod)
+    }
+
+    pub fn is_specific(&self) -> bool {
+        self.route.is_some_and(|it| it.prefix.prefix_len() > 0)
     }
 
     /// It leads to a bridge that nothing is plugged into.

@@ -5,8 +5,9 @@ use events::rule::{Rule, RuleSearch};
 
 use super::case::{Case, sentence};
 use super::rules;
-use crate::report::ShownRule;
+use crate::report::{Server, ShownRule};
 use crate::track::trip::Sighting;
+use events::socket::Socket;
 
 #[derive(Default)]
 pub struct Explanation {
@@ -16,6 +17,7 @@ pub struct Explanation {
     pub(super) fix: String,
     pub(super) commands: Vec<String>,
     pub(super) rule: Option<ShownRule>,
+    pub(super) server: Option<Server>,
 }
 
 pub enum Evidence {
@@ -30,6 +32,10 @@ pub enum Evidence {
 impl Explanation {
     pub fn new(headline: impl Into<String>, summary: impl AsRef<str>) -> Self {
         Self { headline: headline.into(), summary: sentence(summary), ..Self::default() }
+    }
+
+    pub fn titled(self, headline: String, summary: String) -> Self {
+        Self { headline, summary: sentence(summary), ..self }
     }
 
     /// The sighting shows the mechanism at work.
@@ -70,6 +76,11 @@ impl Explanation {
     pub fn run(mut self, commands: impl IntoIterator<Item = String>) -> Self {
         self.commands.extend(commands);
         self
+    }
+
+    /// The request got to its server, whose own requests may show why it did not serve it.
+    pub fn in_server(self, socket: Option<&Socket>) -> Self {
+        Self { server: Some(Server { process: socket.and_then(|it| it.owner.clone()) }), ..self }
     }
 
     /// Adds a sentence to the summary.

@@ -158,6 +158,38 @@ impl<'a> Facts<'a> {
         found.map(|version| &version.answer)
     }
 
+    /// Has it read soon, unless it has been since `time`.
+    pub fn read_unless_since(&self, node: NodeId, query: Query, time: Timestamp) {
+        let key = (node, query);
+        if self
+            .store
+            .answers
+            .get(&key)
+            .and_then(|all| all.last())
+            .is_none_or(|it| it.read_at < time)
+        {
+            self.wanted.borrow_mut().aging.push(key);
+        }
+    }
+
+    /// An answer that happens to have been read within that span.
+    pub fn during(
+        &self,
+        node: NodeId,
+        query: Query,
+        span: std::ops::Range<Timestamp>,
+    ) -> Option<&'a Answer> {
+        let versions = self.store.answers.get(&(node, query))?;
+        versions.iter().rfind(|it| span.contains(&it.read_at)).map(|it| &it.answer)
+    }
+
+    /// Takes over what another flow's view has asked for.
+    pub fn absorb(&self, other: Self) {
+        let (Wanted { needed, aging }, mut own) = (other.into_wanted(), self.wanted.borrow_mut());
+        own.needed.extend(needed);
+        own.aging.extend(aging);
+    }
+
     /// An answer of any age that `fits`, for naming things. Healthy flows would otherwise have
     /// the node read all the time.
     pub fn recent(

@@ -50,8 +50,11 @@ fn subject(query: &Query) -> (&'static str, String) {
         Query::TunnelPeers { .. } | Query::Forwarding { .. } => {
             ("the forwarding entries", "bridge fdb".into())
         }
+        Query::Qdiscs { .. } => ("the queues", "tc -s qdisc".into()),
         Query::TcFilters { .. } => ("the tc programs", "bpftool net".into()),
-        Query::Sockets { .. } | Query::PortUse { .. } => ("the sockets", "ss -antup".into()),
+        Query::Sockets { .. } | Query::SocketsMeanwhile { .. } | Query::PortUse { .. } => {
+            ("the sockets", "ss -antup".into())
+        }
         Query::Rule(_) | Query::Service { .. } => ("the rules", "nft list ruleset".into()),
         Query::Holder { .. } | Query::ServiceSpec { .. } => {
             ("the word of the Kubernetes API", "kubectl get services,endpointslices -A".into())

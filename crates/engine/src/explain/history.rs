@@ -114,9 +114,12 @@ fn ends_hash(flow: &Flow) -> u64 {
 }
 
 pub fn question_hash(flow: &Flow) -> Option<u64> {
-    flow.question
-        .as_ref()
-        .map(|question| foldhash::quality::FixedState::default().hash_one(question))
+    flow.question.as_ref().map(|it| {
+        foldhash::quality::FixedState::default().hash_one((
+            compact_str::CompactString::from(&it.name).to_ascii_lowercase(),
+            it.record_type,
+        ))
+    })
 }
 
 /// Healthy flows are kept apart, so that a flood of them cannot push the others out.
@@ -129,6 +132,8 @@ pub struct History {
     paths: HashMap<(Protocol, IpAddr, SocketAddr, IpAddr), FlowSummary>,
     /// When each connection that was reported while still open was last seen, by a hash of its ends.
     quiet: HashMap<u64, Timestamp>,
+    /// The targets that have answered a connection's first data.
+    answering: foldhash::HashSet<SocketAddr>,
 }
 
 /// In the order in which they began.
@@ -183,6 +188,17 @@ impl History {
             self.paths.insert(path, FlowSummary { way, ..summary.clone() });
         }
         self.ordinary.add(summary, MOST_ORDINARY);
+    }
+
+    pub fn note_answering(&mut self, target: SocketAddr) {
+        if self.answering.len() >= MOST_PATHS {
+            self.answering.clear();
+        }
+        self.answering.insert(target);
+    }
+
+    pub fn is_known_to_answer(&self, target: SocketAddr) -> bool {
+        self.answering.contains(&target)
     }
 
     pub fn note_quiet(&mut self, flow: &Flow) {

@@ -7,6 +7,7 @@ use events::kernel::{DropReason, LinkKind, Subsystem};
 use events::link::{Link, Namespace};
 
 use super::case::{Case, ask};
+use super::choice::Choice;
 use crate::track::trip::{Place, Sighting};
 
 /// A packet in a routing loop passes the same few again and again.
@@ -44,7 +45,23 @@ impl<'a> Leg<'a> {
         let (holder, port) = attached.next().filter(|_| attached.next().is_none())?;
         let is_own = self.namespace.owner_of(self.address).is_some();
         let has_arrived = case.trip.sightings().iter().any(|at| at.place() == holder.place);
-        (!is_own && !has_arrived).then_some((holder, port))
+        (!is_own && !has_arrived && !self.is_for_another(case, port)).then_some((holder, port))
+    }
+
+    /// A route of its own took the packet elsewhere, and none leads to this port. A tenant's network
+    /// or a sandbox that was left behind may have any address.
+    fn is_for_another(&self, case: &Case, port: &Link) -> bool {
+        let place = self.at.place();
+        let is_aside =
+            |(_, taken): (_, &Link)| taken.kind != LinkKind::Bridge && taken.index != port.index;
+        let choice =
+            case.way_out(place).is_some_and(is_aside).then(|| case.choice(place)).flatten();
+        choice.filter(Choice::is_specific).is_some_and(|choice| {
+            let device = port.master.unwrap_or(port.index);
+            let lacks_its_route =
+                port.carrier && port.master.is_none() && choice.sibling_route().is_some();
+            !lacks_its_route && choice.routes.covering.iter().all(|it| it.device != Some(device))
+        })
     }
 }
 
@@ -63,6 +80,26 @@ impl<'a> Case<'a> {
             name: &it.name,
         };
         Some(ask!(self, place, Holders { netns: place.netns, of })?.iter().map(holder).collect())
+    }
+
+    /// The holders of a next hop that are attached to the sender's node, and that node.
+    pub fn neighbours(
+        &self,
+        sender: Place,
+        link: &Link,
+        address: IpAddr,
+    ) -> Option<(Place, Vec<Holder<'a>>)> {
+        let is_pod = self.node_namespace(sender).is_none();
+        let node = if is_pod { self.far_end(sender, link)?.0 } else { sender };
+        let mut holders = self.holders(node, Sought::Address(address))?;
+        holders.retain(|it| it.place != sender && (it.port.is_some() || it.place == node));
+        Some((node, holders))
+    }
+
+    /// The namespace is the next hop that the last node before it chose for the packet.
+    pub fn is_gateway(&self, place: Place) -> bool {
+        let gateway = || self.choice(self.nodes_passed().pop()?)?.route?.gateway;
+        gateway().is_some_and(|address| self.local_owner(place, address).is_some())
     }
 
     /// The other end of a veth, with its namespace, if that is traced.

@@ -133,6 +133,24 @@ pub fn behind_handover<'a>(case: &Case<'a>, action: Action) -> Option<&'a RuleSe
     ask!(case, at.place(), Rule(Box::new(query_by_route(case, at, drop, action)?)))
 }
 
+/// The rules that can have passed the packet to an NFQUEUE between these sightings of one namespace.
+pub fn behind_wait<'a>(
+    case: &Case<'a>,
+    came: &Sighting,
+    went: &Sighting,
+) -> Option<&'a RuleSearch> {
+    let namespace = case.namespace(came.place())?;
+    let name =
+        |at: &Sighting| namespace.ip_link(at.seen.device.index).map(|it| it.name.as_str().into());
+    let hooks = match went.is_transmit() {
+        true => vec![Hook::Prerouting, Hook::Forward, Hook::Postrouting],
+        false => vec![Hook::Prerouting, Hook::Input],
+    };
+    let asked =
+        RuleQuery { hooks, input: name(came), mark: None, ..query(went, Action::Queue, None) };
+    ask!(case, came.place(), Rule(Box::new(asked)))
+}
+
 /// With no word from a kprobe, the hooks and devices follow from the packet's route.
 fn query_by_route(case: &Case, at: &Sighting, drop: &Drop, action: Action) -> Option<RuleQuery> {
     let (namespace, hooks) = (case.namespace(at.place())?, hooks_of(at, drop));

@@ -69,7 +69,8 @@ impl Rulings {
         let (explanation, gap) = self.take(root)?;
         let is_observed = explanation.observed_at().is_some();
         let explanation = frame.into_iter().fold(explanation, |it, (frame, _)| it.within(frame));
-        let Explanation { headline, summary, evidence: given, fix, commands, rule } = explanation;
+        let Explanation { headline, summary, evidence: given, fix, commands, rule, server } =
+            explanation;
 
         let (mut evidence, mut rivals) = (vec![case.flow_in_words()], Vec::new());
         for item in given {
@@ -120,6 +121,8 @@ impl Rulings {
             fix,
             commands,
             rule,
+            chain: Vec::new(),
+            server,
         })
     }
 

@@ -38,6 +38,10 @@ impl Case<'_> {
                 (before(bad), Some(bad))
             }
             BreakKind::Dropped | BreakKind::NotSent => (before(self.last()), Some(self.last())),
+            BreakKind::CutShort => (
+                Some(self.last()),
+                crate::locate::ending::Closing::of(self.flow).map(|it| it.trip.first()),
+            ),
             BreakKind::Late | BreakKind::Slow | BreakKind::NoAnswer | BreakKind::ErrorAnswer => {
                 (request(), Some(self.trip.first()))
             }

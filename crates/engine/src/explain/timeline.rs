@@ -15,6 +15,7 @@ use crate::track::trip::{Role, Sighting, Trip};
 use events::observation::{ChecksumState, ConntrackState, Tracking};
 use events::packet::{Body, Tcp, rcode_name};
 use events::rule::Action;
+use events::talk::Http;
 use events::{Event, Tuple};
 
 pub struct Timeline<'a> {
@@ -237,8 +238,15 @@ fn content(trip: &Trip) -> String {
             let flags: Vec<_> =
                 names.iter().filter(|(flag, _)| tcp.has(*flag)).map(|(_, name)| *name).collect();
             match at.packet.payload_length {
+                0 if tcp.window == 0 && !tcp.has(Tcp::RST) => "zero window".into(),
                 0 => flags.join("-"),
-                length => format!("{length} bytes"),
+                length => match trip.http() {
+                    Some(Http::Request { method }) => format!("{method}, {length} bytes"),
+                    _ => {
+                        trip.status().map(|it| format!("HTTP {it}, ")).unwrap_or_default()
+                            + &format!("{length} bytes")
+                    }
+                },
             }
         }
         Body::Udp(Some(dns)) if dns.is_response => {

@@ -40,16 +40,24 @@ pub enum BreakKind {
     Corrupt,
     /// A reset or an ICMP error turned it away.
     Refused,
+    /// The server's side reset a connection that had work under way.
+    Reset,
+    /// The server closed the connection before the end of its answer.
+    CutShort,
     /// A reply came after the client had closed its socket.
     Late,
-    /// This reply is a good one, and took so long that the client asked again or the timeout passed.
+    /// This reply is a good one, and took too long.
     Slow,
     /// What came back is no answer to the DNS question: it has another id, or is a question itself.
     NoAnswer,
-    /// A DNS answer says that the server failed or refused.
+    /// A DNS or HTTP answer says that the server failed or refused.
     ErrorAnswer,
     /// Only some of its fragments arrived.
     Incomplete,
+    /// The server's receive window stays shut.
+    Blocked,
+    /// The answer stopped before its end, and the client gave up.
+    Stalled,
     /// TCP acknowledged the request, but no answer followed.
     Ignored,
     /// Nothing came of it, and no drop was seen.

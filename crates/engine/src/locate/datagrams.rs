@@ -17,6 +17,8 @@ use events::{Protocol, Timestamp};
 
 /// Longer than the gap between two pings, and than the kernel's sampling of a UDP stream.
 const SHORTEST_IDLE: Duration = Duration::from_millis(2500);
+/// The kernel asks for a neighbour three times, a second apart, and any answer frees the packet.
+const LAST_NEIGHBOUR_PROBE: Duration = Duration::from_millis(2300);
 
 const FRAGMENTS_UNSEEN: &str =
     "only part of the answer's fragments were recorded, as a capture's filter by port does";
@@ -149,7 +151,8 @@ fn question(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Out
         };
     };
     let needed_retry = |retry: &Trip| (EARLY..after).contains(&(retry.began() - asked_at));
-    let was_felt = after > clock.timeout || flow.trips_of(Role::Request).any(needed_retry);
+    let was_felt = after >= clock.slow_answer().min(clock.timeout)
+        || clock.slow.is_none() && flow.trips_of(Role::Request).any(needed_retry);
     let felt = was_felt.then(|| trouble(flow, side, first, clock));
     let slow = felt.and_then(|felt| slow_reply(flow, side, felt));
     // The client's ICMP error may yet show that it had gone.
@@ -249,7 +252,8 @@ fn suspect(flow: &Flow, waits: &[Wait], clock: Clock) -> (Option<Break>, Option<
         requests.take_while(|&at| waits[at] == Wait::Open && !flow.trips[at].last().is_delivery());
     let mut until = None;
     for trip in open.filter(|&at| !flow.trips[at].may_go_on_unseen()) {
-        let overdue_at = flow.trips[trip].began() + FELT;
+        let patience = if flow.trips[trip].last().is_held() { LAST_NEIGHBOUR_PROBE } else { FELT };
+        let overdue_at = flow.trips[trip].began() + patience;
         if clock.is_ending || overdue_at <= clock.now {
             return (Some(Break::new(trip, BreakKind::Unanswered)), until);
         }

@@ -5,6 +5,7 @@
 
 mod breaks;
 mod datagrams;
+pub mod ending;
 mod excuses;
 pub mod reply;
 mod silence;
@@ -15,12 +16,13 @@ use std::time::Duration;
 pub use self::breaks::{Break, BreakKind};
 use self::reply::{ClientSide, Source};
 pub use self::silence::is_server_reset;
+pub use self::tcp::{handshake, is_at_or_after};
 use crate::report::Verdict;
 use crate::track::Purpose;
 use crate::track::flow::Flow;
 use crate::track::fragments::{self, Fragments};
 use crate::track::trip::{Role, Sighting, Trip};
-use events::socket::FailedCall;
+use events::socket::{Call, FailedCall};
 use events::{Protocol, Timestamp};
 
 /// A packet that has not been seen for this long has gone as far as it will.
@@ -31,6 +33,7 @@ const GRACE: Duration = Duration::from_millis(250);
 const EARLY: Duration = Duration::from_millis(300);
 /// A delay that a user feels: a lost SYN costs one second.
 pub const FELT: Duration = Duration::from_millis(900);
+const DEFAULT_SLOW: Duration = Duration::from_secs(1);
 /// An answer that is overdue is listened for during two more timeouts, and at most this long.
 const LONGEST_OVERTIME: Duration = Duration::from_secs(30);
 
@@ -38,11 +41,18 @@ const LONGEST_OVERTIME: Duration = Duration::from_secs(30);
 pub struct Clock {
     pub now: Timestamp,
     pub timeout: Duration,
+    /// The user's `--slow`.
+    pub slow: Option<Duration>,
     /// No more packets will be seen.
     pub is_ending: bool,
 }
 
 impl Clock {
+    /// From when on a DNS answer or a handshake is slow.
+    pub fn slow_answer(self) -> Duration {
+        self.slow.unwrap_or(DEFAULT_SLOW)
+    }
+
     fn has_settled(self, trip: &Trip) -> bool {
         self.is_ending || trip.ended() + SETTLE <= self.now
     }
@@ -142,6 +152,7 @@ pub fn judge(flow: &Flow, purpose: Option<Purpose>, clock: Clock) -> Outcome {
         return judge_call(call);
     }
     let mut outcome = match flow.protocol {
+        Protocol::Tcp if flow.carrier.is_some() => tcp::judge_later_question(flow, clock),
         Protocol::Tcp => tcp::judge(flow, clock),
         _ => datagrams::judge(flow, clock),
     };
@@ -175,6 +186,7 @@ fn judge_call(call: &FailedCall) -> Outcome {
     let trouble = Break::new(0, BreakKind::NotSent);
     match call.errno {
         libc::EADDRNOTAVAIL => Outcome::failed(trouble, None),
+        libc::EACCES | libc::EINVAL if call.call == Call::Connect => Outcome::failed(trouble, None),
         _ => Outcome { suspect: Some(trouble), ..Outcome::unknown(MAY_BE_MEANT, None) },
     }
 }

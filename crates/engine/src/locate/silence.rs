@@ -10,6 +10,7 @@ use crate::track::flow::Flow;
 use crate::track::trip::{Role, Trip};
 use events::packet::Tcp;
 
+const UNREADABLE: &str = "what the server sent back was not captured whole";
 const CANCELLED: &str = "the client closed the connection before an answer was due";
 
 /// The server's own TCP reset the connection, with not a byte sent since the request.
@@ -25,14 +26,26 @@ pub fn judge(flow: &Flow, waits: &[Wait], clock: Clock) -> Option<Outcome> {
     let asks = |trip: &Trip| {
         trip.is(Role::Request)
             && data_length(trip) > 0
-            && (flow.is_dns || trip.sightings().iter().any(|sighting| sighting.seen.expects_answer))
+            && (flow.is_dns && (flow.question.is_none() || trip.began() <= flow.asked_at)
+                || trip.sightings().iter().any(|sighting| sighting.seen.expects_answer))
     };
-    let at =
-        flow.trips.iter().rposition(asks).filter(|&at| waits[at].answered_after().is_some())?;
+    let at = flow
+        .trips
+        .iter()
+        .rposition(asks)
+        .filter(|&at| waits.get(at).is_some_and(|it| it.answered_after().is_some()))?;
     let (request, awaited) = (&flow.trips[at], flow.trips[at].tcp()?.ack);
     let trouble = Break::new(at, BreakKind::Ignored);
     let closed_at = flow.closed_by_client().map(Trip::began);
-    let ends_silence = |trip: &Trip| shows_answer(trip, awaited) || is_close_by_server(trip);
+    // One DNS connection may answer its questions in any order.
+    let shows_answer = |trip: &Trip| match flow.answer {
+        Some((_, time)) => trip.is(Role::Reply) && data_length(trip) > 0 && trip.ended() >= time,
+        None => (flow.question.is_none() || flow.may_be_answered) && shows_data(trip, awaited),
+    };
+    if flow.answer.is_none() && flow.may_be_answered && flow.carrier.is_some() {
+        return Some(Outcome::unknown(UNREADABLE, Some(clock.deadline(request.began()))));
+    }
+    let ends_silence = |trip: &Trip| shows_answer(trip) || is_close_by_server(trip);
     if let Some(next) = (at + 1..flow.trips.len()).find(|&next| ends_silence(&flow.trips[next])) {
         let first = &flow.trips[next];
         let gave_up_after =
@@ -40,9 +53,12 @@ pub fn judge(flow: &Flow, waits: &[Wait], clock: Clock) -> Option<Outcome> {
         if gave_up_after.is_some_and(|waited| waited < FELT)
             && first.began() <= clock.deadline(request.began())
         {
-            return (!shows_answer(first, awaited)).then(|| Outcome::unknown(CANCELLED, None));
+            let is_refused = flow.trips[next..].iter().any(|it| {
+                it.role == Role::Request && it.tcp().is_some_and(|tcp| tcp.has(Tcp::RST))
+            });
+            return (!shows_answer(first) || is_refused).then(|| Outcome::unknown(CANCELLED, None));
         }
-        if !shows_answer(first, awaited) {
+        if !shows_answer(first) {
             return Some(Outcome::failed(trouble, None));
         }
         // A client that has only closed its sending half takes the answer, and sends no reset.
@@ -52,13 +68,18 @@ pub fn judge(flow: &Flow, waits: &[Wait], clock: Clock) -> Option<Outcome> {
         return (has_gone && first.is(Role::Reply)).then(|| Outcome::failed(late, None));
     }
     // The server is not late while the client is still sending.
-    let is_sending = |trip: &&Trip| trip.is(Role::Request) && data_length(trip) > 0;
+    let is_sending =
+        |trip: &&Trip| trip.is(Role::Request) && data_length(trip) > 0 && flow.question.is_none();
     let since = flow.trips.iter().rfind(is_sending).map_or(request.began(), Trip::began);
-    let last_ack = flow.trips_of(Role::Reply).filter_map(Trip::tcp).next_back()?.ack;
-    let is_upload = last_ack.wrapping_sub(request.tcp()?.seq) > 1 << 16;
+    let (last_ack, first_byte) =
+        (flow.trips_of(Role::Reply).filter_map(Trip::tcp).next_back(), request.tcp()?.seq);
+    let is_upload = flow.question.is_none() && last_ack?.ack.wrapping_sub(first_byte) > 1 << 16;
     let deadline = clock.deadline(since);
     Some(match closed_at {
         _ if is_upload => return None,
+        Some(closed_at) if clock.now < deadline && closed_at - since >= FELT => {
+            Outcome { is_waiting: true, ..Outcome::failed(trouble, Some(deadline)) }
+        }
         _ if clock.now < deadline => Outcome::stuck(flow, trouble, since, clock),
         Some(closed_at) => Outcome::overdue(trouble, closed_at.max(deadline), clock),
         None if flow.is_dns => Outcome::overdue(trouble, deadline, clock),
@@ -71,7 +92,7 @@ pub fn judge(flow: &Flow, waits: &[Wait], clock: Clock) -> Option<Outcome> {
 }
 
 /// The answer itself need not have been recorded, if a later segment shows that it was sent.
-fn shows_answer(trip: &Trip, awaited: u32) -> bool {
+fn shows_data(trip: &Trip, awaited: u32) -> bool {
     let is_past = |number| is_at_or_after(number, awaited.wrapping_add(1));
     trip.tcp().is_some_and(|tcp| match trip.role {
         Role::Request => tcp.has(Tcp::ACK) && is_past(tcp.ack),

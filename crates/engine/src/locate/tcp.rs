@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::{AMBIGUOUS, BEGAN_BEFORE, Clock, FELT, Outcome, Wait, defect, silence, trouble_of};
+use super::{
+    AMBIGUOUS, BEGAN_BEFORE, Clock, FELT, Outcome, Wait, defect, ending, silence, trouble_of,
+};
 use super::{Break, BreakKind};
 use crate::locate::reply::{ClientSide, Source};
 use crate::report::Verdict;
@@ -121,12 +123,65 @@ pub fn judge(flow: &Flow, clock: Clock) -> Outcome {
     let side = side.as_ref();
     let waits = waits(flow, side);
     let mut outcome = reset(flow, side, &waits, clock)
+        .or_else(|| ending::reset(flow, clock))
+        .or_else(|| ending::blocked(flow, clock))
         .or_else(|| stalled(flow, side, &waits, clock))
         .or_else(|| silence::judge(flow, &waits, clock))
+        .or_else(|| ending::judge(flow, clock))
         .unwrap_or_else(|| progressing(flow, side, &waits, clock));
     let answered = flow.answer.map(|(_, time)| time - flow.began());
-    outcome.latency = answered.or(waits[0].answered_after()).filter(|_| flow.has_opening());
+    outcome.latency = match flow.has_opening() {
+        true => answered.or(waits[0].answered_after()),
+        false => flow.answer.map(|(_, time)| time - flow.asked_at),
+    };
     outcome
+}
+
+/// Its flow has copies of the question's segment, of the answer's and of the connection's end.
+pub fn judge_later_question(flow: &Flow, clock: Clock) -> Outcome {
+    let mut outcome = match flow.answer {
+        None if defect(flow, None, &flow.trips[0]).is_some()
+            && !is_discarded_copy(&flow.trips[0]) =>
+        {
+            Outcome::stuck(flow, Break::new(0, BreakKind::Dropped), flow.began(), clock)
+        }
+        _ => silence::judge(flow, &[Wait::Answered(Duration::ZERO)], clock)
+            .unwrap_or_else(|| Outcome::worked(slow_answer(flow, clock), None)),
+    };
+    outcome.latency = flow.answer.map(|(_, time)| time - flow.asked_at);
+    outcome
+}
+
+/// The time that it took to connect.
+pub fn handshake(flow: &Flow) -> Option<Duration> {
+    let side = ClientSide::of(flow).filter(|_| flow.has_opening());
+    Some(accepted(flow, Some(&side?), 0)? - flow.began())
+}
+
+/// A long poll is healthy, so an application's answer is slow only by the user's word.
+fn slow_answer(flow: &Flow, clock: Clock) -> Option<Break> {
+    let trip = match flow.answer {
+        Some((_, time)) if time - flow.asked_at >= clock.slow_answer() => {
+            flow.trips.iter().position(|it| it.is(Role::Reply) && it.ended() >= time)
+        }
+        Some(_) => None,
+        None => (0..flow.trips.len())
+            .max_by_key(|&at| flow.trips[at].answers_after())
+            .filter(|&at| clock.slow.is_some() && flow.trips[at].answers_after() >= clock.slow),
+    };
+    trip.map(|trip| Break::new(trip, BreakKind::Slow))
+}
+
+/// The SYN-ACK, if it came slowly rather than after a SYN that was lost.
+fn slow_handshake(flow: &Flow, clock: Clock) -> Option<Break> {
+    let took = handshake(flow).filter(|&took| took >= clock.slow_answer())?;
+    let answer = flow
+        .trips
+        .iter()
+        .position(|it| it.is(Role::Reply) && it.tcp().is_some_and(|tcp| tcp.has(Tcp::SYN)))?;
+    let lingers = |at: usize| flow.trips[at].ended() - flow.trips[at].began() >= took / 2;
+    (repeats(flow, 0).next().is_none() || lingers(0) || lingers(answer))
+        .then_some(Break::new(answer, BreakKind::Slow))
 }
 
 /// A reset that refuses or breaks the connection. Many a healthy one ends with a reset too.
@@ -136,6 +191,12 @@ fn reset(flow: &Flow, side: Option<&ClientSide>, waits: &[Wait], clock: Clock) -
     let at = flow.trips.iter().position(is_reset)?;
     let before = &flow.trips[..at];
     if flow.trips[at].role == Role::Request {
+        // A rule that rejects the server's data resets the server, and leaves the client waiting.
+        if let Some(dropped) =
+            before.iter().position(|it| data_length(it) > 0 && is_rejection_of(&flow.trips[at], it))
+        {
+            return Some(Outcome::failed(Break::new(dropped, BreakKind::Dropped), None));
+        }
         // The client's reset to a stranger ends the real connection, unless that is still opening.
         let is_wrong = |trip: &Trip| {
             trip.is(Role::Reply) && defect(flow, side, trip) == Some(BreakKind::WrongSource)
@@ -153,8 +214,13 @@ fn reset(flow: &Flow, side: Option<&ClientSide>, waits: &[Wait], clock: Clock) -
         |&earlier: &usize| before[earlier].role == Role::Request && waits[earlier] == Wait::Open;
     let refused = (0..at).find(is_refused).filter(|_| !is_closing)?;
     let found = trouble_of(flow, side, refused, clock);
+    let is_opening = before[refused].tcp().is_some_and(Tcp::is_opening);
     let refusal = Break::refused(refused, at);
-    let trouble = if found.says_more_than(refusal) { found } else { refusal };
+    let trouble = match found.says_more_than(refusal) {
+        true => found,
+        false if is_opening => refusal,
+        false => Break { kind: BreakKind::Reset, ..refusal },
+    };
     // A reset that does not reach the client leaves it waiting.
     is_sound(flow, side, &flow.trips[at]).then(|| Outcome::failed(trouble, None))
 }
@@ -214,10 +280,16 @@ fn stalled(
 fn progressing(flow: &Flow, side: Option<&ClientSide>, waits: &[Wait], clock: Clock) -> Outcome {
     let until = (!has_ended(flow, side)).then(|| flow.last_active() + IDLE);
     let was_felt = |&at: &usize| {
-        waits[at].answered_after().is_some_and(|after| after >= FELT)
+        waits[at].answered_after().is_some_and(|after| after >= clock.slow.unwrap_or(FELT))
             && repeats(flow, at).next().is_some()
     };
-    let felt = (0..waits.len()).find(was_felt).map(|at| trouble_of(flow, side, at, clock));
+    let resent = (0..waits.len()).find(was_felt).map(|at| trouble_of(flow, side, at, clock));
+    let error = flow.trips.iter().position(|it| it.status().is_some_and(|status| status >= 500));
+    let felt = (error.map(|trip| Break::new(trip, BreakKind::ErrorAnswer)))
+        .or(resent.filter(|it| it.kind.is_observed()))
+        .or_else(|| slow_handshake(flow, clock))
+        .or(resent)
+        .or_else(|| slow_answer(flow, clock));
     let is_ambiguous = |reply| side.is_some_and(|side| side.source(reply) == Source::Ambiguous);
     let has_progress = waits.iter().any(|wait| wait.answered_after().is_some());
     let outcome = Outcome::worked(felt, until);

@@ -17,8 +17,13 @@ pub fn if_long(flow: &mut Flow) -> usize {
     }
     let waits = locate::waits(flow);
     let middle = OPENING..flow.trips.len() - LATEST;
+    let slowest = (0..flow.trips.len()).max_by_key(|&at| flow.trips[at].answers_after());
+    let last_head = flow.trips.iter().rposition(|trip| trip.status().is_some());
     let is_trouble = |at: usize, trip: &Trip| {
-        waits[at].is_notable() || trip.error().is_some() || trip.fatal_drop().is_some()
+        trip.status().is_some_and(|status| status >= 500)
+            || waits[at].is_notable()
+            || trip.error().is_some()
+            || trip.fatal_drop().is_some()
     };
     // The first troubles explain a degraded flow, and the last ones a flow that is stuck now.
     let troubles: Vec<usize> =
@@ -26,6 +31,7 @@ pub fn if_long(flow: &mut Flow) -> usize {
     let half = TROUBLES / 2;
     let is_kept = |at: usize| {
         !middle.contains(&at)
+            || [slowest, last_head].contains(&Some(at))
             || troubles
                 .iter()
                 .take(half)
@@ -53,5 +59,6 @@ pub fn to_first_sighting(flow: &mut Flow) -> usize {
     flow.trips.truncate(1);
     flow.trips[0].truncate(1);
     flow.trips.shrink_to_fit();
+    (flow.dialogue, flow.answer_message) = (None, Default::default());
     before - 1
 }

@@ -2,6 +2,10 @@
 
 use std::net::SocketAddr;
 
+use bytes::Bytes;
+use events::socket::Process;
+
+use super::dialogue::Dialogue;
 use super::trip::{Role, Sighting, Trip};
 use events::packet::{Dns, Question, Tcp};
 use events::{Protocol, Timestamp, Tuple};
@@ -10,15 +14,51 @@ use events::{Protocol, Timestamp, Tuple};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct FlowId(pub u64);
 
+/// What users know a flow by. Unlike its [`FlowId`], it is the same in a run and its replay.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Label(pub u64);
+
+impl Label {
+    /// `question` counts the flows that begin with one segment.
+    pub fn of(first: &Sighting, question: u32) -> Self {
+        let parts = (first.time, first.tuple(), first.packet.dns().map(Dns::key), question);
+        Self(
+            std::hash::BuildHasher::hash_one(&foldhash::quality::FixedState::default(), parts)
+                >> 16,
+        )
+    }
+}
+
+impl std::fmt::Display for Label {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{:012x}", self.0)
+    }
+}
+
+impl serde::Serialize for Label {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Flow {
     pub id: FlowId,
     pub protocol: Protocol,
-    /// It uses port 53, before or after NAT.
+    pub label: Label,
+    /// By its content, or for TCP also by port 53.
     pub is_dns: bool,
     pub question: Option<Question>,
     /// The header of the first answer, and when it was first seen.
     pub answer: Option<(Dns, Timestamp)>,
+    /// When the question was whole.
+    pub asked_at: Timestamp,
+    pub answer_message: Bytes,
+    /// Data that could not be read may have held the answer.
+    pub may_be_answered: bool,
+    /// For a later DNS question on a TCP connection, that connection's flow.
+    pub carrier: Option<FlowId>,
+    pub dialogue: Option<Box<Dialogue>>,
     /// Never empty. A long flow keeps its opening, its troubles and its latest packets.
     pub trips: Vec<Trip>,
     pub fallback: Option<Fallback>,
@@ -33,6 +73,24 @@ pub struct Fallback {
 }
 
 impl Flow {
+    pub fn new(id: FlowId, label: Label, protocol: Protocol, is_dns: bool) -> Self {
+        Self {
+            id,
+            label,
+            protocol,
+            is_dns,
+            question: None,
+            answer: None,
+            asked_at: Timestamp::default(),
+            answer_message: Bytes::new(),
+            may_be_answered: false,
+            carrier: None,
+            dialogue: (protocol == Protocol::Tcp).then(Box::default),
+            trips: Vec::with_capacity(2),
+            fallback: None,
+        }
+    }
+
     pub fn began(&self) -> Timestamp {
         self.trips[0].began()
     }
@@ -73,16 +131,39 @@ impl Flow {
         self.trips[0].is(Role::Request) && self.trips[0].tcp().is_none_or(|tcp| tcp.is_opening())
     }
 
-    /// A resolver discards a reply that is a question, or has an id that it did not use.
     pub fn is_no_answer(&self, trip: &Trip) -> bool {
-        let header = |trip: &Trip| trip.sightings().iter().find_map(|at| at.packet.dns().copied());
-        let Some(reply) = (self.is_dns && trip.is(Role::Reply)).then(|| header(trip)).flatten()
-        else {
-            return false;
-        };
-        let mut asked = self.trips_of(Role::Request).map(header).peekable();
-        asked.peek().is_some()
-            && (!reply.is_response || asked.all(|it| it.is_some_and(|it| it.id != reply.id)))
+        let is_datagram = self.is_dns && self.protocol == Protocol::Udp && trip.is(Role::Reply);
+        let parsed = || trip.sightings().iter().find(|at| at.packet.dns().is_some());
+        let is_answer = |at: &Sighting| self.answer.is_some_and(|(_, time)| time == at.time);
+        is_datagram && !is_answer(trip.first()) && self.rejects(parsed().unwrap_or(trip.first()))
+    }
+
+    /// A resolver discards a reply that is no DNS answer, or has an id or a question that it did not use.
+    pub fn rejects(&self, reply: &Sighting) -> bool {
+        const HEADER: u32 = 12;
+        let ids = self.trips_of(Role::Request).map(|it| it.first().packet.dns().map(|dns| dns.id));
+        let is_other = |(own, asked): (Question, &Question)| !own.is_same(asked);
+        self.first_request().is_some()
+            && match reply.packet.dns() {
+                None => {
+                    reply.packet.payload_length < HEADER
+                        || reply.seen.bytes.len() >= reply.packet.payload_offset + HEADER as usize
+                }
+                Some(dns) => {
+                    !dns.is_response
+                        || ids.clone().all(|id| id.is_some_and(|id| id != dns.id))
+                        || dns.record_type != 0
+                            && super::dns::question(reply)
+                                .zip(self.question.as_ref())
+                                .is_some_and(is_other)
+                }
+            }
+    }
+
+    /// The client's, where its first packet was seen to be sent.
+    pub fn process(&self) -> Option<&Process> {
+        let sent = self.first_request()?.first();
+        sent.call().map(|call| &call.process).or(sent.seen.gist.as_ref()?.process.as_ref())
     }
 
     /// How often the opening request was sent again.

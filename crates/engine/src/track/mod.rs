@@ -1,11 +1,13 @@
 //! Puts observations into trips, and trips into flows. No facts and no wall clock are used here.
 
 mod compact;
+pub mod dialogue;
 mod dns;
 pub mod flow;
 pub mod fragments;
 mod index;
 mod lookalikes;
+mod messages;
 pub mod purpose;
 mod selection;
 mod tracker;

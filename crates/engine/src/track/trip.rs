@@ -7,6 +7,7 @@ use events::kernel::Subsystem;
 use events::observation::{ChecksumState, Conntrack, Drop};
 use events::packet::{Body, Checksum, IcmpError, Tcp, Tunnel, verify_checksums};
 use events::socket::FailedCall;
+use events::talk::{Http, Opening, Talk};
 use events::{Event, NodeId, Observation, Packet, Timestamp, Tuple};
 
 /// A network namespace on a node.
@@ -84,7 +85,14 @@ impl Sighting {
 
     /// A failed call, as the packet that it would have sent.
     pub fn of_call(node: NodeId, time: Timestamp, call: &FailedCall) -> Self {
-        let syn = Tcp { seq: time.0 as u32, ack: 0, flags: Tcp::SYN, window: 0 };
+        let syn = Tcp {
+            seq: time.0 as u32,
+            ack: 0,
+            flags: Tcp::SYN,
+            window: 0,
+            has_dns: false,
+            may_be_dns: false,
+        };
         let packet = Packet {
             protocol: call.protocol,
             tuple: call.tuple,
@@ -194,6 +202,8 @@ pub struct Trip {
     pub answered_after: Option<std::time::Duration>,
     /// Its later fragments may be forgotten likewise, and none was known to be lost.
     pub was_whole: bool,
+    /// How its connection stood just before it.
+    pub talk: Option<Talk>,
 }
 
 impl Trip {
@@ -208,6 +218,7 @@ impl Trip {
             has_copies: false,
             answered_after: None,
             was_whole: false,
+            talk: None,
         };
         trip.insert(0, first);
         trip
@@ -252,6 +263,32 @@ impl Trip {
 
     pub fn tcp(&self) -> Option<&Tcp> {
         self.first().packet.tcp()
+    }
+
+    pub fn http(&self) -> Option<&Http> {
+        self.sightings.iter().find_map(|at| at.seen.gist.as_ref()?.http.as_ref())
+    }
+
+    pub fn status(&self) -> Option<u16> {
+        match self.http()? {
+            // In the middle of a turn it is a body's text, and 1xx comes before the real answer.
+            &Http::Answer { status: status @ 200.., .. }
+                if self.role == Role::Reply && self.talk.is_none_or(|it| !it.is_own) =>
+            {
+                Some(status)
+            }
+            _ => None,
+        }
+    }
+
+    pub fn opening(&self) -> Opening {
+        self.first().seen.gist.as_ref().map(|gist| gist.opening).unwrap_or_default()
+    }
+
+    /// For the first data of a server's turn, how long the client had been waiting.
+    pub fn answers_after(&self) -> Option<std::time::Duration> {
+        let is_answer = self.is(Role::Reply) && self.first().packet.payload_length > 0;
+        self.talk.filter(|talk| is_answer && !talk.is_own).map(|talk| talk.silence())
     }
 
     pub fn error(&self) -> Option<&IcmpError> {

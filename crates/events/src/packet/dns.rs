@@ -1,12 +1,15 @@
 //! The header and question of a DNS message.
 //!
-//! DNS crates parse whole messages only. Captures are often cut short, and the answer records
-//! are never needed.
+//! DNS crates parse whole messages only, and captures are often cut short. So one is used just for
+//! the answer's records.
 
 use std::fmt;
 use std::io::Write;
 
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
 use compact_str::CompactString;
+use simple_dns::rdata::RData;
 
 pub const DNS_PORT: u16 = 53;
 const HEADER: usize = 12;
@@ -19,6 +22,8 @@ pub struct Dns {
     pub truncated: bool,
     pub rcode: u8,
     pub answers: u16,
+    /// The question's type, or 0 if that was not captured.
+    pub record_type: u16,
 }
 
 impl Dns {
@@ -41,6 +46,32 @@ impl Dns {
             truncated: header[2] & 0x02 != 0,
             rcode: header[3] & 0x0f,
             answers: word(6),
+            record_type: (Question::bytes(message).filter(|_| word(4) == 1))
+                .and_then(|question| Some(u16::from_be_bytes(*question.last_chunk()?)))
+                .unwrap_or(0),
+        })
+    }
+
+    /// Tells a socket's questions apart. Some clients ask for A and AAAA with one id.
+    pub fn key(&self) -> u16 {
+        self.id.wrapping_add(self.record_type.wrapping_mul(0x9e37))
+    }
+
+    /// It is sure enough to be DNS to be taken for that on any port.
+    pub fn is_evident(message: &[u8]) -> bool {
+        let has_class = |question: &[u8]| {
+            message.get(HEADER + question.len()..).is_some_and(|rest| rest.starts_with(&[0, 1]))
+        };
+        Self::parse(message).is_some_and(|it| {
+            it.record_type != 0 && (it.is_response || it.answers == 0 && it.rcode == 0)
+        }) && Question::bytes(message).is_some_and(has_class)
+    }
+
+    /// The same for the start of a TCP payload of this length, in which a length comes first.
+    pub fn is_evident_over_tcp(payload: &[u8], length: u32) -> bool {
+        payload.split_first_chunk().is_some_and(|(own, message)| {
+            let is_whole = u32::from(u16::from_be_bytes(*own)) + 2 <= length;
+            Self::is_evident(message) && (is_whole || message[2] & 0x80 != 0)
         })
     }
 }
@@ -127,8 +158,44 @@ impl Question {
     }
 }
 
+impl Question {
+    /// A forwarder may change the letters' case.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.record_type == other.record_type && self.name.eq_ignore_ascii_case(&other.name)
+    }
+}
+
 impl fmt::Display for Question {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.type_name(), self.name)
+    }
+}
+
+/// What an answer holds.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Records {
+    pub addresses: Vec<IpAddr>,
+    /// The names that the question's name is an alias of, in order.
+    pub cnames: Vec<String>,
+    /// Some record is of the type that was asked for.
+    pub has_asked_type: bool,
+}
+
+impl Records {
+    /// `None` unless the message is whole and well formed.
+    pub fn parse(message: &[u8]) -> Option<Self> {
+        const ANY: u16 = 255;
+        let asked = Dns::parse(message)?.record_type;
+        let mut records = Self::default();
+        for record in simple_dns::Packet::parse(message).ok()?.answers {
+            records.has_asked_type |= u16::from(record.rdata.type_code()) == asked || asked == ANY;
+            match record.rdata {
+                RData::A(it) => records.addresses.push(Ipv4Addr::from(it.address).into()),
+                RData::AAAA(it) => records.addresses.push(Ipv6Addr::from(it.address).into()),
+                RData::CNAME(it) => records.cnames.push(it.0.to_string()),
+                _ => {}
+            }
+        }
+        Some(records)
     }
 }

@@ -8,7 +8,7 @@ use std::hash::{BuildHasher, Hash};
 use std::net::IpAddr;
 
 pub use checksum::{Checksum, verify_checksums};
-pub use dns::{DNS_PORT, Dns, Question, rcode_name};
+pub use dns::{DNS_PORT, Dns, Question, Records, rcode_name};
 pub use parse::opens_request;
 
 use super::kernel::LinkKind;
@@ -61,6 +61,10 @@ pub struct Tcp {
     pub ack: u32,
     pub flags: u8,
     pub window: u16,
+    /// Its payload opens with a DNS message.
+    pub has_dns: bool,
+    /// That, or it is on port 53 and could be a part of one.
+    pub may_be_dns: bool,
 }
 
 impl Tcp {
@@ -205,7 +209,7 @@ impl Packet {
         let content = match &self.body {
             // Segmentation moves PSH and FIN to the last segment.
             Body::Tcp(tcp) => hash((1u8, tcp.seq, tcp.ack, tcp.flags & (Tcp::SYN | Tcp::RST))),
-            Body::Udp(Some(dns)) => hash((2u8, dns.id, dns.is_response, self.payload_length)),
+            Body::Udp(Some(dns)) => hash((2u8, dns.key(), dns.is_response, self.payload_length)),
             Body::Udp(None) => hash((3u8, self.payload_length, self.flow_label)),
             Body::Echo { reply, sequence } => hash((4u8, reply, sequence, self.flow_label)),
             Body::IcmpError(error) => hash((5u8, error.kind, error.quoted.id)),

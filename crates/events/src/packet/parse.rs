@@ -4,10 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{Ipv4HeaderSlice, Ipv6HeaderSlice, UdpHeaderSlice};
 
-use super::{
-    Body, DNS_PORT, Dns, Fragment, IcmpError, IcmpKind, Packet, Question, Tcp, Tunnel, TunnelKind,
-};
+use super::{Body, DNS_PORT, Dns, Fragment, IcmpError, IcmpKind, Packet, Tcp, Tunnel, TunnelKind};
 use crate::observation::{Ethernet, Mac};
+use crate::talk::Opening;
 use crate::{Protocol, Tuple};
 
 const UDP_HEADER: usize = 8;
@@ -113,7 +112,7 @@ impl Packet {
     pub fn kept_length(&self, snaplen: usize) -> usize {
         match &self.body {
             Body::Udp(Some(_)) => usize::MAX,
-            Body::Tcp(_) if self.is_dns_port() => usize::MAX,
+            Body::Tcp(tcp) if tcp.may_be_dns => usize::MAX,
             Body::IcmpError(error) => error.quoted.kept_length(snaplen),
             _ => self.payload_offset.max(snaplen),
         }
@@ -187,25 +186,39 @@ fn parse_tcp(ip: &Ip, bytes: &[u8], quoted: bool) -> Option<(Tuple, usize, Body)
     if bytes.len() < 14 && !quoted {
         return None;
     }
+    let header = bytes.get(12).map_or(20, |byte| usize::from(byte >> 4).max(5) * 4);
+    let length = ip.length.saturating_sub((ip.header_length + header) as u32);
+    let payload = bytes.get(header..).unwrap_or_default();
+    let has_dns = Dns::is_evident_over_tcp(payload, length);
+    let is_dns_port = [u16_at(bytes, 0)?, u16_at(bytes, 2)?].contains(&DNS_PORT);
     let tcp = Tcp {
+        has_dns,
+        may_be_dns: has_dns || is_dns_port && may_go_on_with_dns(payload),
         seq: u32_at(bytes, 4)?,
         ack: u32_at(bytes, 8).unwrap_or(0),
         flags: bytes.get(13).copied().unwrap_or(0),
         window: u16_at(bytes, 14).unwrap_or(u16::MAX),
     };
-    let header = bytes.get(12).map_or(20, |byte| usize::from(byte >> 4).max(5) * 4);
     Some((ip.tuple(u16_at(bytes, 0)?, u16_at(bytes, 2)?), header, Body::Tcp(tcp)))
+}
+
+/// Other protocols use port 53 too. Any stretch of DNS but a long text has a length or a count in it.
+fn may_go_on_with_dns(payload: &[u8]) -> bool {
+    let is_other = matches!(
+        Opening::of(payload),
+        Opening::HttpRequest | Opening::HttpAnswer | Opening::TlsHandshake
+    );
+    !is_other && ((1..=2).contains(&payload.len()) || payload.iter().any(|&byte| byte < b'\t'))
 }
 
 /// A Service often maps port 53 to another, so elsewhere a well-formed question counts as DNS.
 fn find_dns(tuple: Tuple, payload: &[u8]) -> Option<Dns> {
     let dns = Dns::parse(payload)?;
     let on_dns_port = tuple.src.port() == DNS_PORT || tuple.dst.port() == DNS_PORT;
-    let is_plausible = || {
-        (dns.is_response || dns.answers == 0)
-            && Question::bytes(payload).is_some_and(|question| !question.ends_with(&[0, 0]))
-    };
-    (on_dns_port || is_plausible()).then_some(dns)
+    // NetBIOS, LLMNR and multicast DNS have the same form, and need no answer.
+    let is_cousin = [tuple.src, tuple.dst].iter().any(|it| matches!(it.port(), 137 | 5355))
+        || (tuple.src.port(), tuple.dst.port()) == (5353, 5353);
+    (on_dns_port || !is_cousin && Dns::is_evident(payload)).then_some(dns)
 }
 
 /// Tunnels are known by their headers, since they run on any port.

@@ -24,12 +24,11 @@ impl Comment {
         membership: Option<Membership>,
         finding: Option<&str>,
     ) -> &str {
-        let (out, part) = (&mut self.text, membership.map(|it| (it.flow, it.is_reply)));
+        let (out, part) = (&mut self.text, membership.map(|it| (it.label, it.is_reply)));
         if self.start.0 != part {
             out.clear();
             if let Some((flow, is_reply)) = part {
-                out.push_str("flow ");
-                out.push_str(itoa::Buffer::new().format(flow));
+                _ = write!(out, "flow {flow:012x}");
                 out.push_str(if is_reply { " reply: " } else { " request: " });
             }
             self.start = (part, out.len());

@@ -28,6 +28,7 @@ pub fn pack(out: &mut Vec<u8>, flags: u8, seen: &Observation) -> Option<()> {
         redirected,
         segment_size,
         expects_answer,
+        ref gist,
         // The packet block and its interface hold these.
         netns: _,
         device: _,
@@ -61,7 +62,7 @@ pub fn pack(out: &mut Vec<u8>, flags: u8, seen: &Observation) -> Option<()> {
             ConntrackState::Related => (5, Some(&**entry)),
         },
     };
-    if entry.is_some_and(|it| it.zone != 0) {
+    if entry.is_some_and(|it| it.zone != 0) || gist.is_some() {
         return None;
     }
     let bit = |is_set: bool, bit: u8| u8::from(is_set) * bit;

@@ -11,6 +11,7 @@ use super::format::{INBOUND, OUTBOUND};
 use super::{Problem, link};
 use crate::packet::opens_request;
 use crate::stream::Loss;
+use crate::talk::Gist;
 use crate::{Device, Entry, Event, NodeId, Observation, Packet, Record, Start, Timestamp};
 
 pub const TICK: Duration = Duration::from_millis(100);
@@ -138,6 +139,7 @@ impl Plain {
             ethernet: header.ethernet,
             vlan: header.vlan.map(|tag| tag & 0x0fff),
             expects_answer: packet.tcp().is_some() && opens_request(payload),
+            gist: Gist::of(&packet, payload).boxed(),
             ..Observation::default()
         })
     }

@@ -20,9 +20,11 @@ use crate::stream::Loss;
 use crate::text::printable;
 use crate::{Entry, Packet, Record, Timestamp};
 
-const MOST_QUEUED: usize = 32_768;
+const MOST_QUEUED: usize = 32_000;
+/// A packet that will be written anyway waits only for its comment, which is worth less memory.
+const MOST_QUEUED_FOR_A_COMMENT: usize = 8000;
 /// With the queue, as many packets as the analysis holds for its open flows.
-const MOST_SET_ASIDE: usize = 32_768;
+const MOST_SET_ASIDE: usize = 32_000;
 const MOST_SET_ASIDE_OF_A_FLOW: usize = 256;
 const FLUSH_EVERY: Duration = Duration::from_millis(200);
 
@@ -76,6 +78,8 @@ impl RecorderOptions {
 #[derive(Clone, Copy)]
 pub struct Membership {
     pub flow: u64,
+    /// The id that users know it by.
+    pub label: u64,
     pub is_reply: bool,
     pub selected: bool,
     /// The flow has been closed already, as a failed one or not.
@@ -101,6 +105,7 @@ struct Flow {
     /// The time of its last packet that has left the queue.
     released: Option<Timestamp>,
     finding: Option<Box<str>>,
+    label: u64,
     set_aside: Vec<(Entry, Option<Membership>)>,
     /// Stands for the packets that there was no room to set aside.
     loss: Option<Box<Entry>>,
@@ -157,14 +162,14 @@ impl Recorder {
     pub fn push(&mut self, mut entry: Entry, membership: Option<Membership>) -> io::Result<()> {
         let is_packet = matches!(entry.record, Record::Observation(_));
         // Before time moves on, since the findings that this entry brings are still to be told.
-        if !is_packet || self.queue.len() > MOST_QUEUED {
+        if !is_packet || self.queue.len() > MOST_QUEUED_FOR_A_COMMENT {
             self.release(self.options.hold)?;
         }
         self.now = self.now.max(entry.time);
         self.narrow(&mut entry);
         if let Some(membership) = membership {
             let flow = self.flows.entry(membership.flow).or_default();
-            flow.queued += 1;
+            (flow.queued, flow.label) = (flow.queued + 1, membership.label);
             flow.wanted |= match self.options.keep {
                 Keep::Everything => true,
                 Keep::SelectedFlows => membership.selected,
@@ -201,8 +206,9 @@ impl Recorder {
             && flow.set_aside.is_empty()
             && self.output.takes(&culprit)
         {
+            let comment = format!("flow {:012x}; {finding}", flow.label);
             self.narrow(&mut culprit);
-            self.output.write_copy(culprit, &format!("flow {id}; {finding}"))?;
+            self.output.write_copy(culprit, &comment)?;
         }
         Ok(())
     }
@@ -210,6 +216,13 @@ impl Recorder {
     /// The flow is wanted, whatever its verdict will be.
     pub fn keep(&mut self, id: u64) {
         self.flows.entry(id).and_modify(|flow| flow.wanted = true);
+    }
+
+    /// Another flow, whose finding may need this one's packets, is wanted.
+    pub fn keep_for_another(&mut self, id: u64, has_failed: bool) {
+        if has_failed || self.options.keep != Keep::FailedFlows {
+            self.keep(id);
+        }
     }
 
     /// The flow has ended. One that was not selected is neither `reported` nor `failed`.
@@ -254,7 +267,9 @@ impl Recorder {
     fn release(&mut self, hold: Duration) -> io::Result<()> {
         while let Some((entry, membership)) = self.queue.front() {
             let flow = membership.and_then(|membership| self.flows.get_mut(&membership.flow));
-            let may_wait = self.now - entry.time < hold && self.queue.len() <= MOST_QUEUED;
+            let is_wanted = flow.as_ref().is_some_and(|flow| flow.wanted);
+            let room = if is_wanted { MOST_QUEUED_FOR_A_COMMENT } else { MOST_QUEUED };
+            let may_wait = self.now - entry.time < hold && self.queue.len() <= room;
             if may_wait && flow.as_ref().is_some_and(|flow| !flow.closed) {
                 break;
             }

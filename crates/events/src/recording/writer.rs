@@ -259,6 +259,7 @@ fn encode(out: &mut Vec<u8>, flags: u8, observation: &Observation) -> Result<(),
 
 /// What a plain capture would have shown.
 #[cold]
-fn as_captured(Observation { event, expects_answer, .. }: &Observation) -> Observation {
-    Observation { event: event.clone(), expects_answer: *expects_answer, ..Observation::default() }
+fn as_captured(Observation { event, expects_answer, gist, .. }: &Observation) -> Observation {
+    let (event, expects_answer, gist) = (event.clone(), *expects_answer, gist.clone());
+    Observation { event, expects_answer, gist, ..Observation::default() }
 }

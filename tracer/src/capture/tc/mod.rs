@@ -1,8 +1,8 @@
 //! Puts the tc programs first on the devices that matter most.
 //!
-//! Only tc can read paged data, but attaching it costs an RCU grace period or a qdisc for each
-//! device. So it goes on a node's bridges, tunnels and uplinks, and on pod veths while they are
-//! few or favoured. The tracepoints cover every other device.
+//! tc sees a packet before other people's programs and the qdisc do, but attaching it costs an RCU
+//! grace period or a qdisc for each device. So it goes on a node's bridges, tunnels and uplinks, and
+//! on pod veths while they are few. The tracepoints cover every other device.
 
 mod choice;
 mod clsact;
@@ -16,9 +16,7 @@ use aya::programs::links::LinkOrder;
 use aya::programs::tc::{SchedClassifierLink, TcAttachOptions};
 use aya::programs::{ProgramError, SchedClassifier, TcAttachType};
 use foldhash::HashMap;
-use ipnet::IpNet;
 
-use self::choice::Choice;
 use super::probes::{explain, find, miss};
 use crate::node::{Namespaces, links};
 use events::link::Link;
@@ -52,8 +50,6 @@ enum Hold {
 
 pub struct Plan {
     pub namespaces: Vec<u32>,
-    /// The user's `--host`.
-    pub hosts: Vec<IpNet>,
     pub has_tcx: bool,
     /// There are no tracepoints to fall back on.
     pub is_only_probe: bool,
@@ -94,42 +90,13 @@ impl Attachments {
     }
 
     fn attach_everywhere(&mut self, ebpf: &mut Ebpf, coverage: &mut Coverage) {
-        let (mut pods, mut is_any_crowded) = (Vec::new(), false);
-        let all = self.plan.is_only_probe;
-        for netns in self.plan.namespaces.clone() {
-            self.attach_in(ebpf, netns, coverage, |links| match Choice::among(links, all) {
-                Choice::Pod(_) => {
-                    pods.push(netns);
-                    Vec::new()
-                }
-                Choice::Node { devices, is_crowded } => {
-                    is_any_crowded |= is_crowded;
-                    devices
-                }
-            });
-        }
-        if !is_any_crowded {
-            return;
-        }
-        for netns in choice::favoured(&self.namespaces, &pods, &self.plan.hosts) {
-            self.attach_in(ebpf, netns, coverage, |links| match Choice::among(links, all) {
-                Choice::Pod(device) => vec![device],
-                Choice::Node { .. } => Vec::new(),
-            });
-        }
-    }
-
-    fn attach_in(
-        &mut self,
-        ebpf: &mut Ebpf,
-        netns: u32,
-        coverage: &mut Coverage,
-        choose: impl FnOnce(&[Link]) -> Vec<&Link>,
-    ) {
         let namespaces = self.namespaces.clone();
-        let attach = || self.attach_here(ebpf, netns, coverage, choose);
-        if let Err(error) = namespaces.enter(netns, attach).flatten() {
-            log::debug!("no tc programs in namespace {netns}: {error}");
+        for netns in self.plan.namespaces.clone() {
+            if let Err(error) =
+                namespaces.enter(netns, || self.attach_here(ebpf, netns, coverage)).flatten()
+            {
+                log::debug!("no tc programs in namespace {netns}: {error}");
+            }
         }
     }
 
@@ -138,14 +105,13 @@ impl Attachments {
         ebpf: &mut Ebpf,
         netns: u32,
         coverage: &mut Coverage,
-        choose: impl FnOnce(&[Link]) -> Vec<&Link>,
     ) -> io::Result<()> {
         let Plan { has_tcx, is_only_probe, .. } = self.plan;
         let links = links::list()?;
         // A device's filters go with it.
         let is_present = |index| links.iter().any(|link| link.index == index);
         self.tried.retain(|&(place, index), _| place != netns || is_present(index));
-        let mut chosen = choose(&links);
+        let mut chosen = choice::among(&links, is_only_probe);
         chosen.retain(|link| !self.tried.contains_key(&(netns, link.index)));
         if !has_tcx && !chosen.is_empty() && !self.swept.contains(&netns) {
             self.swept.push(netns);

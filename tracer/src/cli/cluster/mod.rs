@@ -84,6 +84,7 @@ pub fn run(args: Args) -> Result<Outcome> {
         "--write=-".into(),
         format!("--timeout={}ns", timeout.as_nanos()),
     ]);
+    arguments.extend(args.output.slow.map(|slow| format!("--slow={}ns", slow.as_nanos())));
     arguments.extend(args.record.snaplen.map(|bytes| format!("--snaplen={bytes}")));
     let lifetime =
         args.until.duration.unwrap_or(LONGEST_RUN).saturating_add(args.start_timeout + TIME_TO_END);

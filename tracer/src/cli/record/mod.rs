@@ -4,7 +4,6 @@ mod recording;
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -110,7 +109,7 @@ impl Args {
         self.open(
             RecorderOptions { carries_on: Some(selection.clone()), ..options },
             selection,
-            timeout,
+            output,
         )
     }
 
@@ -126,7 +125,7 @@ impl Args {
         let snaplen = Some(self.snaplen.unwrap_or(0));
         let options =
             RecorderOptions { devices, snaplen, ..RecorderOptions::replay(keep, timeout) };
-        self.open(options, selection, timeout)
+        self.open(options, selection, output)
     }
 
     /// With no selector every packet is kept: what looks healthy and dull on this node may be
@@ -143,12 +142,12 @@ impl Args {
         &self,
         options: RecorderOptions,
         selection: &Selection,
-        timeout: Duration,
+        output: &Output,
     ) -> Result<Option<Recording>> {
         let options = RecorderOptions { cap: self.max_size, existing: self.existing(), ..options };
         self.write
             .as_ref()
-            .map(|path| Recording::create(path, options, selection, timeout))
+            .map(|path| Recording::create(path, options, selection, output))
             .transpose()
     }
 }

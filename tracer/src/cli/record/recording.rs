@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::{STDOUT, tell_of_move};
+use crate::cli::args::Output;
 use crate::cli::sink::Sink;
 use crate::view::Summary;
 use engine::{Placement, Role, Update};
@@ -20,6 +21,7 @@ pub struct Recording {
     takes_stdout: bool,
     selection: Selection,
     timeout: Duration,
+    slow: Option<Duration>,
     is_subset: bool,
     run: u64,
     text: String,
@@ -30,7 +32,7 @@ impl Recording {
         path: &Path,
         options: RecorderOptions,
         selection: &Selection,
-        timeout: Duration,
+        output: &Output,
     ) -> Result<Self> {
         let takes_stdout = is_same_output(path, STDOUT.as_ref());
         let is_subset = options.keep == Keep::FailedFlows || !options.devices.is_empty();
@@ -42,7 +44,8 @@ impl Recording {
             recorder,
             path: path.to_owned(),
             selection: selection.clone(),
-            timeout,
+            timeout: output.timeout.unwrap_or(engine::DEFAULT_TIMEOUT),
+            slow: output.slow,
             run: RandomState::new().hash_one(std::process::id()),
             text: String::new(),
         })
@@ -67,10 +70,11 @@ impl Sink for Recording {
             } else if start.selection.is_default() {
                 start.selection = self.selection.clone();
             }
-            start.timeout = Some(self.timeout);
+            (start.timeout, start.slow) = (Some(self.timeout), self.slow);
         }
         let membership = placement.map(|it| Membership {
             flow: it.flow.0,
+            label: it.label.0,
             is_reply: it.role == Role::Reply,
             selected: it.selected,
             has_failed: it.is_decided.then_some(it.is_troubled),
@@ -99,8 +103,14 @@ impl Sink for Recording {
                 self.recorder.keep(id.0);
                 Ok(())
             }
+            Update::Linked(id) => {
+                self.recorder.keep_for_another(id.0, false);
+                Ok(())
+            }
             Update::Final(report) => {
-                self.recorder.close(report.id.0, true, report.verdict.is_troubled())
+                let is_troubled = report.verdict.is_troubled();
+                report.carrier.inspect(|it| self.recorder.keep_for_another(it.0, is_troubled));
+                self.recorder.close(report.id.0, true, is_troubled)
             }
             Update::Unselected(id) => self.recorder.close(id.0, false, false),
         }

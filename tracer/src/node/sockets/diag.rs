@@ -62,5 +62,6 @@ fn socket(protocol: Protocol, ipv6: bool, payload: &[u8]) -> Socket {
         limit: if is_listener { u32_at(payload, 60) } else { u32_at(memory, MEMINFO_RCVBUF) },
         drops: u32_at(memory, MEMINFO_DROPS),
         owner: None,
+        restraint: Default::default(),
     }
 }

@@ -23,10 +23,10 @@ pub fn list(port: u16) -> io::Result<Vec<Found>> {
     Ok([of(Protocol::Tcp, is_wanted)?, of(Protocol::Udp, is_wanted)?].concat())
 }
 
-/// Far quicker than [`list`], which has to walk the machine's table of TCP connections.
-pub fn serves_udp(port: u16) -> io::Result<bool> {
-    let is_server = |socket: &Socket| socket.peer.is_none() && socket.local.port() == port;
-    Ok(!of(Protocol::Udp, is_server)?.is_empty())
+/// The local addresses of the TCP sockets whose peer has this port.
+pub fn accepted_from(port: u16) -> io::Result<Vec<std::net::SocketAddr>> {
+    let found = of(Protocol::Tcp, |socket| socket.peer.is_some_and(|peer| peer.port() == port))?;
+    Ok(found.into_iter().map(|(socket, _)| socket.local).collect())
 }
 
 fn of(protocol: Protocol, is_wanted: impl Fn(&Socket) -> bool) -> io::Result<Vec<Found>> {

@@ -22,7 +22,17 @@ pub fn list(
         let (local, peer) = (canonical(local), Some(canonical(peer)).filter(|it| it.port() != 0));
         let (limit, drops) = (0, 0);
         (
-            Socket { protocol, local, peer, ipv6_only: false, queued, limit, drops, owner: None },
+            Socket {
+                protocol,
+                local,
+                peer,
+                ipv6_only: false,
+                queued,
+                limit,
+                drops,
+                owner: None,
+                restraint: Default::default(),
+            },
             inode,
         )
     };

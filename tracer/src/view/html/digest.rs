@@ -20,6 +20,7 @@ pub struct Digest {
     pub(super) warnings: Vec<String>,
     /// By verdict and root cause.
     pub(super) examples: BTreeMap<(Verdict, Option<&'static str>), Vec<Report>>,
+    pub(super) course: super::times::Course,
     healthy: u64,
 }
 
@@ -48,6 +49,7 @@ impl Digest {
 
     /// Takes a flow's final report.
     pub fn add(&mut self, report: &Report) {
+        self.course.add(report);
         self.healthy += u64::from(report.verdict == Verdict::Ok);
         if report.verdict == Verdict::Ok && report.timeline.is_empty() {
             return;

@@ -6,7 +6,8 @@ use maud::{Markup, html};
 
 use super::diagram::diagram;
 use super::{prose, text, verdict};
-use crate::view::doubts::{is_open, open_questions, ruled_out};
+use crate::view::doubts::{hop_in_words, is_open, open_questions, ruled_out};
+use crate::view::terminal::span;
 use engine::report::{Finding, Report};
 use events::Protocol;
 
@@ -26,13 +27,24 @@ pub fn flow(report: &Report, open: bool) -> Markup {
                 }
                 @if let Some(dns) = &report.dns {
                     " · " (dns.record_type.as_str()) " " (text(&dns.name))
-                    @if let Some(rcode) = &dns.rcode { " · " (rcode.as_str()) }
+                    @if dns.nodata { " · NODATA" } @else if let Some(rcode) = &dns.rcode { " · " (rcode.as_str()) }
                 }
                 @if let Some(latency) = report.latency {
                     " · " (format!("{:.1}", latency.as_secs_f64() * 1000.0)) " ms"
                 }
                 @if report.retries > 0 { " · retries: " (report.retries) }
                 @if let Some(first) = report.findings.first() { " · " code { (first.cause) } }
+            }
+            p.faint {
+                "Flow " code { (report.label) }
+                @if let Some(process) = &report.process { " by " (text(&process.name)) " (pid " (process.pid) ")" }
+                @if let Some(dns) = &report.dns {
+                    @for name in &dns.cnames { " · CNAME " (text(name)) }
+                    @for address in &dns.addresses { " · " (address) }
+                }
+                @if let Some(status) = report.connection.http.as_ref().and_then(|it| it.status) { " · HTTP " (status) }
+                @if let Some(time) = report.connection.handshake { " · handshake " (span(time)) }
+                @if let Some(time) = report.connection.first_byte { " · first byte " (span(time)) }
             }
             @if let Some(note) = report.note { p { "No verdict: " (note) "." } }
             (diagram(report))
@@ -53,6 +65,10 @@ pub fn advice(finding: &Finding, with_evidence: bool) -> Markup {
         dl {
             dt { "Why" }
             dd { (prose(&finding.summary)) }
+            @if !finding.chain.is_empty() {
+                dt { "Chain" }
+                dd { ol { @for hop in &finding.chain { li { (text(&hop_in_words(hop))) } } } }
+            }
             @if with_evidence && !evidence.is_empty() {
                 dt { "Evidence" }
                 dd { ul { @for line in evidence { li { (prose(line)) } } } }

@@ -6,6 +6,7 @@ mod digest;
 mod flow;
 mod lanes;
 mod page;
+mod times;
 
 use maud::{Markup, Render};
 

@@ -42,6 +42,8 @@ pub fn page(digest: &Digest, summary: &Summary) -> String {
                 main {
                     @if !causes.is_empty() { h2 { "Causes" } }
                     @for cause in &causes { (cause.section()) }
+                    (digest.course.charts())
+                    (super::times::table(summary))
                     @if !examples.is_empty() {
                         h2 { "Flows" }
                         @if total > examples.len() as u64 {

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use super::one_line::{self, Detail};
 use super::page::{BOLD, FAINT, Page, length, verdict_style};
 use super::timeline;
-use crate::view::doubts::{is_open, open_questions, ruled_out};
+use crate::view::doubts::{hop_in_words, is_open, open_questions, ruled_out};
 use engine::report::{Finding, Report};
 use events::text::printable;
 
@@ -23,8 +23,18 @@ pub fn write(
         .replace(" → ", "\n→ ")
         .replace(" via ", "\nvia ");
     let question = format!(" {}", one_line::question(report));
+    let process = report
+        .process
+        .as_ref()
+        .map(|it| format!(" by {} (pid {})", it.name, it.pid))
+        .unwrap_or_default();
+    let label = format!(" flow {}", report.label);
     let mut lines: Vec<String> = Vec::new();
-    for part in ends.split('\n').chain([question.trim_end()]).filter(|part| !part.is_empty()) {
+    for part in ends
+        .split('\n')
+        .chain([question.trim_end(), &process, &label])
+        .filter(|part| !part.is_empty())
+    {
         match lines.last_mut() {
             Some(line) if length(line) + 1 + length(part) <= page.width() => {
                 line.extend([" ", part])
@@ -53,6 +63,10 @@ fn heading(out: &mut dyn Write, page: Page, report: &Report, root: &Finding) -> 
 fn reasoning(out: &mut dyn Write, page: Page, finding: &Finding) -> io::Result<()> {
     let label = |text: &str| page.paint(BOLD, format!("{text:MARGIN$}"));
     page.wrap(out, &label("Why"), MARGIN, &finding.summary)?;
+    for (number, hop) in finding.chain.iter().enumerate() {
+        let lead = format!("{}→ ", label(if number == 0 { "Chain" } else { "" }));
+        page.wrap(out, &lead, MARGIN + 2, &hop_in_words(hop))?;
+    }
     // The first line of evidence only names the flow, as the heading has.
     for (number, line) in
         finding.evidence.iter().skip(1).filter(|it| !is_open(finding, it)).enumerate()

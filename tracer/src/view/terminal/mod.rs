@@ -10,11 +10,12 @@ use std::hash::BuildHasher;
 use std::io::{self, Write};
 
 use foldhash::{HashMap, HashSet};
+pub use one_line::span;
 pub use page::Page;
 
 use super::{Summary, View};
 use engine::FlowId;
-use engine::report::{Report, Verdict};
+use engine::report::{Finding, Report, Verdict};
 use events::Start;
 
 /// A scan would otherwise fill the screen with one explanation for each port.
@@ -25,11 +26,15 @@ pub struct Terminal {
     timelines: bool,
     hide_healthy: bool,
     explained: HashSet<u64>,
+    /// Those of them that were shown at the end of a chain.
+    roots: HashSet<u64>,
     times_explained: HashMap<&'static str, u32>,
     /// The open flows that have been shown as failed, with the cause that was given.
     shown_early: HashMap<FlowId, Option<&'static str>>,
     /// What was written last, if anything: whether it was a block of several lines.
     after_block: Option<bool>,
+    /// How many flows were left out because another's finding tells of them.
+    folded: u64,
 }
 
 impl Terminal {
@@ -39,9 +44,11 @@ impl Terminal {
             timelines,
             hide_healthy,
             explained: HashSet::default(),
+            roots: HashSet::default(),
             times_explained: HashMap::default(),
             shown_early: HashMap::default(),
             after_block: None,
+            folded: 0,
         }
     }
 
@@ -53,13 +60,19 @@ impl Terminal {
         }
     }
 
+    /// One outage is one report, however many clients, resolvers and retries it touches.
+    fn is_folded(&self, report: &Report) -> bool {
+        let is_repeat =
+            report.findings.first().is_some_and(|it| self.roots.contains(&kind(report, it)));
+        !self.timelines && (report.part_of.is_some() || is_repeat)
+    }
+
     fn is_news(&mut self, report: &Report) -> bool {
         let Some(finding) = report.findings.first() else { return false };
-        let kind =
-            (finding.cause, &finding.headline, report.target, report.protocol, report.backend);
         let times = self.times_explained.entry(finding.cause).or_default();
+        let kind = kind(report, finding);
         let is_news = *times < MOST_OF_A_CAUSE
-            && self.explained.insert(foldhash::quality::FixedState::default().hash_one(kind));
+            && (!finding.chain.is_empty() && self.roots.insert(kind)) | self.explained.insert(kind);
         *times += u32::from(is_news);
         is_news
     }
@@ -73,6 +86,15 @@ impl Terminal {
         one_line::write(out, self.page, report, None)?;
         if self.timelines { timeline::write(out, self.page, report, true) } else { Ok(()) }
     }
+}
+
+/// The same for flows that have one root cause in one place.
+fn kind(report: &Report, finding: &Finding) -> u64 {
+    let place = match finding.chain.last() {
+        Some(root) => (root.target, root.protocol, root.backend),
+        None => (report.target, report.protocol, report.backend),
+    };
+    foldhash::quality::FixedState::default().hash_one((finding.cause, &finding.headline, place))
 }
 
 impl View for Terminal {
@@ -89,6 +111,9 @@ impl View for Terminal {
     }
 
     fn early(&mut self, out: &mut dyn Write, report: &Report) -> io::Result<()> {
+        if self.is_folded(report) {
+            return Ok(());
+        }
         self.shown_early.insert(report.id, report.findings.first().map(|finding| finding.cause));
         self.show(out, report)
     }
@@ -117,12 +142,16 @@ impl View for Terminal {
                 one_line::write(out, self.page, report, Some(remark))
             }
             (None, Verdict::Ok | Verdict::Unknown) if self.hide_healthy => Ok(()),
+            _ if self.is_folded(report) => {
+                self.folded += 1;
+                Ok(())
+            }
             _ => self.show(out, report),
         }
     }
 
     fn end(&mut self, out: &mut dyn Write, summary: &Summary) -> io::Result<()> {
         self.separate(out, true)?;
-        totals::write(out, self.page, summary)
+        totals::write(out, self.page, summary, self.folded)
     }
 }

@@ -1,5 +1,6 @@
 //! A flow on one line, and the words for its two ends.
 
+use std::fmt::Write as _;
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -12,6 +13,8 @@ use events::text::{printable, push_address};
 /// What a line leaves out to fit, the least first.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Detail {
+    /// With a DNS answer's records, the process and the flow's id.
+    Everything,
     All,
     /// An end that has a name goes by it alone.
     Names,
@@ -46,13 +49,13 @@ fn write_labelled(
     let margin = 8.max(label.len() + 2);
     // Built in one buffer, since a replay spends much of its time here.
     let mut line = String::with_capacity(256);
-    for detail in [All, Names, NoBackend, AddressesOnly, NoClient] {
+    for detail in [Everything, All, Names, NoBackend, AddressesOnly, NoClient] {
         line.clear();
         push_ends(&mut line, report, detail);
         if let Some(dns) = &report.dns {
             line.extend(["  ", &dns.record_type, " ", &dns.name]);
         }
-        push_outcome(&mut line, report, remark);
+        push_outcome(&mut line, report, remark, detail);
         if page.columns.is_none() || page.fits(margin + length(&printable(&line))) {
             break;
         }
@@ -81,7 +84,7 @@ pub fn ends(report: &Report, detail: Detail) -> String {
 fn push_ends(text: &mut String, report: &Report, detail: Detail) {
     let end = |text: &mut String, name: Option<&String>, at: SocketAddr, suffix: &str| {
         match name.filter(|_| detail < Detail::AddressesOnly) {
-            Some(name) if detail == Detail::All => text.extend([name, " "]),
+            Some(name) if detail <= Detail::All => text.extend([name, " "]),
             Some(name) => return text.push_str(name),
             None => {}
         }
@@ -118,21 +121,38 @@ pub fn question(report: &Report) -> String {
     report.dns.as_ref().map(|dns| format!("{} {}", dns.record_type, dns.name)).unwrap_or_default()
 }
 
-fn push_outcome(text: &mut String, report: &Report, remark: Option<&str>) {
+fn push_outcome(text: &mut String, report: &Report, remark: Option<&str>, detail: Detail) {
     if remark.is_some() || matches!(report.verdict, Verdict::Ok | Verdict::Degraded) {
         if let Some(dns) = &report.dns
             && let Some(rcode) = &dns.rcode
         {
+            let rcode = if dns.nodata { "NODATA" } else { rcode };
             text.extend(["  ", rcode, if dns.truncated { ", truncated" } else { "" }]);
+            if detail == Detail::Everything {
+                dns.cnames.last().inspect(|name| text.extend([" CNAME ", name]));
+                dns.addresses.first().inspect(|address| _ = write!(text, " {address}"));
+                text.push_str(if dns.addresses.len() > 1 { " …" } else { "" });
+            }
         }
         if let Some(latency) = report.latency {
             text.push_str("  ");
             push_span(text, latency);
         }
+        if let Some(wait) = report.connection.slowest_answer.filter(|_| report.dns.is_none()) {
+            match report.connection.http.as_ref().and_then(|it| it.status) {
+                Some(status) => _ = write!(text, ", HTTP {status} in "),
+                None => text.push_str(", answered in "),
+            }
+            push_span(text, wait);
+        }
     }
     let cause = report.findings.first().map(|finding| finding.cause).or(report.note);
     if let Some(last) = remark.or(cause) {
         text.extend(["  ", last]);
+    }
+    if detail == Detail::Everything {
+        report.process.as_ref().inspect(|it| text.extend(["  by ", &it.name]));
+        _ = write!(text, "  flow {}", report.label);
     }
 }
 

@@ -1,19 +1,22 @@
 //! The closing summary.
 
 use std::io::{self, Write};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::one_line::span;
 use super::page::Page;
+use crate::view::latency::{Spread, in_words};
 use crate::view::search_path::Waste;
 use crate::view::summary::{Blame, Share};
 use crate::view::{Summary, counted};
 use events::Protocol;
 
 const MOST_LINES: usize = 20;
+const MOST_TARGETS: usize = 8;
 const MOST_BACKENDS: usize = 4;
 
-pub fn write(out: &mut dyn Write, page: Page, summary: &Summary) -> io::Result<()> {
+pub fn write(out: &mut dyn Write, page: Page, summary: &Summary, folded: u64) -> io::Result<()> {
     let counts = &summary.counts;
     let verdicts = [
         (counts.ok, "ok"),
@@ -51,16 +54,72 @@ pub fn write(out: &mut dyn Write, page: Page, summary: &Summary) -> io::Result<(
     if blames.len() > shown.len() {
         writeln!(out, "  and {} more; --json lists them all", blames.len() - shown.len())?;
     }
+    if folded > 0 {
+        page.wrap(
+            out,
+            "",
+            0,
+            &format!(
+                "Not shown: {} whose root cause is given above.",
+                counted(folded, "more flow")
+            ),
+        )?;
+    }
+    write_latencies(out, page, summary)?;
+    let missing = summary.search_paths.not_found();
+    if !missing.is_empty() {
+        let names: Vec<_> = missing
+            .iter()
+            .take(MOST_TARGETS)
+            .map(|it| format!("{} ({})", it.name, counted(it.lookups, "lookup")))
+            .collect();
+        page.wrap(
+            out,
+            "",
+            0,
+            &format!("Not found under any search domain: {}.", names.join(", ")),
+        )?;
+    }
     summary.search_paths.waste().map_or(Ok(()), |waste| page.wrap(out, "", 0, &search_path(waste)))
 }
 
-fn whereabouts(blame: &Blame) -> String {
-    let target = match (&blame.service, blame.target.zip(blame.protocol)) {
-        (Some(service), _) => service.clone(),
-        (_, Some((target, Protocol::Icmp))) => format!("{} ping", target.ip()),
-        (_, Some((target, protocol))) => format!("{target}/{protocol}"),
-        (_, None) => return "other targets".into(),
+fn write_latencies(out: &mut dyn Write, page: Page, summary: &Summary) -> io::Result<()> {
+    let all = summary.latencies();
+    if !all.is_empty() {
+        writeln!(out, "{:>10}{:>10}{:>10}  Time to answer", "p50", "p99", "worst")?;
+    }
+    let mut row = |spread: Spread, name: String| {
+        let lead: String = [spread.p50_ms, spread.p99_ms, spread.worst_ms]
+            .map(|it| format!("{:>10}", in_words(it)))
+            .concat()
+            + "  ";
+        page.wrap(out, &lead, lead.len(), &name)
     };
+    for it in all.iter().take(MOST_TARGETS) {
+        let name = target_name(it.service.as_ref(), it.target, it.protocol);
+        row(it.spread, format!("{name}, {}", counted(it.spread.flows as u64, "flow")))?;
+        for backend in it.backends.iter().take(MOST_BACKENDS).filter(|_| it.backends.len() > 1) {
+            let remark =
+                if backend.slower_than_siblings { ", slower than its siblings" } else { "" };
+            row(backend.spread, format!("- via {}{remark}", backend.backend))?;
+        }
+    }
+    Ok(())
+}
+
+fn target_name(service: Option<&String>, target: SocketAddr, protocol: Protocol) -> String {
+    match (service, protocol) {
+        (Some(service), _) => service.clone(),
+        (_, Protocol::Icmp) => format!("{} ping", target.ip()),
+        _ => format!("{target}/{protocol}"),
+    }
+}
+
+fn whereabouts(blame: &Blame) -> String {
+    let Some((target, protocol)) = blame.target.zip(blame.protocol) else {
+        return "other targets".into();
+    };
+    let target = target_name(blame.service.as_ref(), target, protocol);
     let share = |share: &Share| {
         let way = share.backend.map_or(" untranslated".into(), |backend| format!(" via {backend}"));
         let is_plain = share.backend.is_none() && blame.backends.len() == 1;

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use super::prelude::*;
+use crate::explain::choice::Choice;
 use crate::explain::holders::{Holder, Leg};
 
 pub static CAUSES: &[&Cause] = &[&DUPLICATE, &DUPLICATE_MAC, &MISSING, &PROXY_ARP];
@@ -25,8 +26,11 @@ fn duplicate(case: &Case) -> Option<Explanation> {
     require(!last.is_transmit() && !case.lacks_neighbour() && last.tunnel().is_none())?;
     let Leg { at, address, holders, .. } = case.legs().pop()?;
     let reached = holders.iter().find(|it| it.place == last.place())?;
-    // Unrelated networks of one machine may use the same addresses, but a node's own shadows all.
-    let is_related = |it: &&Holder| it.port.is_some() || reached.place == at.place();
+    // Every node may have the same address of its own, and so may networks that never meet.
+    let bridge = |it: &Holder| it.port.map(|port| port.master);
+    let is_related = |it: &&Holder| {
+        it.port.is_some() && (reached.place == at.place() || bridge(it) == bridge(reached))
+    };
     let is_meant = |it: &&Holder| match case.is_request() {
         true => super::endpoint::listens(case, it.place, last.tuple().dst),
         false => case.flow.origin().place() == it.place,
@@ -34,22 +38,20 @@ fn duplicate(case: &Case) -> Option<Explanation> {
     let others = holders.iter().filter(|it| it.place != reached.place && !address.is_loopback());
     let meant = others.filter(is_related).find(is_meant)?;
     require(!is_meant(&reached))?;
+    // A route with several next hops shares the address out on purpose.
+    let is_shared =
+        |choice: Choice| choice.route.is_some_and(|it| it.device.is_none() || it.gateway.is_some());
+    require(reached.place == at.place() || !case.choice(at.place()).is_some_and(is_shared))?;
     let summary = format!(
         "{address} has two holders. {} went to {reached}, but its socket is at {meant}",
         crate::explain::sentence(case.packet(last)).trim_end_matches('.')
     );
-    let found = Explanation::new(format!("two holders of {address}"), summary)
-        .seen(last, case.fate())
-        .and(
+    let found =
+        Explanation::new(format!("two holders of {address}"), summary).seen(last, case.fate()).and(
             [reached, meant]
                 .map(|it| Some(format!("{it} has the MAC address {}", it.link.mac?)))
                 .into_iter()
                 .flatten(),
-        )
-        .assuming_if(
-            meant.port.is_none() && reached.link.kind == LinkKind::Dummy,
-            "the two may be on networks that have nothing to do with each other",
-            format!("check whether {address} is meant to lead to {meant}"),
         );
     Some(found.fix(format!(
         "take {address} from whichever should not have it, and find why it was given out twice: look at the CNI's address store, and for a sandbox that was left behind"
@@ -115,8 +117,8 @@ fn missing_on_arrival(case: &Case) -> Option<Explanation> {
     let (pod, leg) = (case.namespace(at.place())?, case.legs().pop()?);
     require(case.node_namespace(at.place()).is_none() && pod.owner_of(leg.address).is_none())?;
     require(leg.address == at.outer_tuple().dst.ip())?;
-    let route = case.route(leg.at.place(), leg.address, leg.at.seen.mark)?;
-    require(route.error.is_none() && route.gateway.is_none())?;
+    let route = case.choice(leg.at.place())?.route?;
+    require(route.device.is_some() && route.gateway.is_none())?;
     let device = pod.link(drop.arrived_on)?;
     let summary = format!(
         "{} came to {} in {}, which does not have that address",
@@ -195,9 +197,13 @@ fn missing_on_bridge(case: &Case) -> Option<Explanation> {
     );
     let found = Explanation::new(format!("{} lacks the gateway {address}", bridge.name), summary)
         .seen(case.last(), case.fate())
-        .because(format!("the addresses of {} are: {}", bridge.name, list(&bridge.addresses)));
+        .because(format!("the addresses of {} are: {}", bridge.name, list(&bridge.addresses)))
+        .assuming(
+            "the gateway may have been a pod on that bridge, which has gone",
+            "look up which device the network's configuration gives it to",
+        );
     Some(found.fix(format!(
-        "give {} its address back by restarting whatever made it, and keep NetworkManager and systemd-networkd from managing it",
+        "if it was its own, give {} the address back by restarting whatever made it, and keep NetworkManager and systemd-networkd from managing it",
         bridge.name
     )))
 }

@@ -40,8 +40,14 @@ fn ports_used_up(case: &Case) -> Option<Explanation> {
         |name: &str| case.aside(|| case.sysctl(place, &format!("net/ipv4/{name}")).flatten());
     let (range, reserved) = (read("ip_local_port_range"), read("ip_local_reserved_ports"));
     let ends = range.and_then(|range| range.split_once(' '));
-    let size =
-        ends.and_then(|(low, high)| (high.parse::<u32>().ok()? + 1).checked_sub(low.parse().ok()?));
+    let span = |text: &str, dash| {
+        let (low, high) = text.split_once(dash).unwrap_or((text, text));
+        Some(low.parse::<u16>().ok()?..=high.parse().ok()?)
+    };
+    let kept: Vec<_> =
+        reserved.unwrap_or_default().split(',').filter_map(|it| span(it, '-')).collect();
+    let is_usable = |port: &u16| !kept.iter().any(|it| it.contains(port));
+    let size = range.and_then(|it| span(it, ' ')).map(|it| it.filter(is_usable).count() as u32);
     let peer = call.tuple.dst;
     let used = case.aside(|| ask!(case, place, PortUse { netns: place.netns, peer }));
     let summary =
@@ -49,7 +55,7 @@ fn ports_used_up(case: &Case) -> Option<Explanation> {
     let found = Explanation::new("no free source port", summary)
         .seen(at, "the socket went back to CLOSE without ever having had a port")
         .and(ends.zip(size).map(|((low, high), size)| {
-            format!("net.ipv4.ip_local_port_range is {low} to {high}, which is {size} ports")
+            format!("net.ipv4.ip_local_port_range is {low} to {high}, which leaves {size} ports")
         }))
         .and(used.map(|it| {
             format!(
@@ -62,7 +68,15 @@ fn ports_used_up(case: &Case) -> Option<Explanation> {
                 .filter(|it| !it.is_empty())
                 .map(|it| format!("net.ipv4.ip_local_reserved_ports is {it}")),
         );
-    Some(found.fix("have the program reuse or close its connections, or widen net.ipv4.ip_local_port_range in its namespace"))
+    let is_explained =
+        used.zip(size).is_some_and(|(it, size)| it.open + it.time_wait >= size - size / 10);
+    Some(match (is_explained, kept.is_empty()) {
+        (false, _) => found
+            .assuming("the connections to that address do not fill the range", "count the bound sockets with `ss -tan` there")
+            .fix("look for sockets that were bound to a port of the range, and for an IP_LOCAL_PORT_RANGE of the program's own"),
+        (true, false) => found.fix("reserve fewer ports of the range, or have the program reuse or close its connections"),
+        (true, true) => found.fix("have the program reuse or close its connections, or widen net.ipv4.ip_local_port_range in its namespace"),
+    })
 }
 
 pub static FAILED: Cause = Cause {

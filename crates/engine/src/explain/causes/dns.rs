@@ -72,7 +72,8 @@ fn server_error(case: &Case) -> Option<Explanation> {
                 case.at(case.trip.first())
             ),
         )
-        .and(upstream(case));
+        .and(upstream(case))
+        .in_server(None);
     Some(found.fix(match &*code {
         "SERVFAIL" => {
             "read the server's log, and check that it reaches its upstreams and the API server"
@@ -86,7 +87,7 @@ pub static NO_ANSWER: Cause = Cause {
     name: "dns-reply-unusable",
     title: "what the server sent back is no answer to the question",
     family: Family::Dns,
-    happens: "The reply has another id, or is the question itself. A resolver discards it in silence, \
+    happens: "The reply has another id or question, or is no DNS answer at all. A resolver discards it in silence, \
               and waits. Something other than a DNS server has the port, or a proxy mixes ids up.",
     evidence: "The reply's header was seen.",
     remedy: "Check which program has that port, and any DNS proxy on the way.",
@@ -95,11 +96,16 @@ pub static NO_ANSWER: Cause = Cause {
 };
 
 fn no_answer(case: &Case) -> Option<Explanation> {
-    let header = |trip: &Trip| trip.sightings().iter().find_map(|at| at.packet.dns().copied());
-    let (reply, asked) = (header(case.trip)?, header(case.flow.first_request()?)?);
-    let fault = match reply.is_response {
-        true => format!("has the id {}, and the question had {}", reply.id, asked.id),
-        false => "is a question and no answer, as from an echo server".into(),
+    let parsed = |trip: &Trip| trip.sightings().iter().find_map(|at| at.packet.dns().copied());
+    let fault = match parsed(case.trip).zip(parsed(case.flow.first_request()?)) {
+        None => "is no DNS message".into(),
+        Some((reply, _)) if !reply.is_response => {
+            "is a question and no answer, as from an echo server".into()
+        }
+        Some((reply, asked)) if reply.id != asked.id => {
+            format!("has the id {}, and the question had {}", reply.id, asked.id)
+        }
+        Some(_) => "is about another question".into(),
     };
     let summary =
         format!("{} did reply, but its reply {fault}, so a resolver discards it", server(case));

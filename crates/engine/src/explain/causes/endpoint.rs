@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use super::prelude::*;
+use crate::locate::ending::{Asking, Closing};
 use crate::locate::{is_answered, is_server_reset};
 use events::socket::Socket;
 
@@ -36,7 +37,7 @@ pub fn listens(case: &Case, place: Place, address: SocketAddr) -> bool {
 }
 
 /// The address of the socket that the packet is for, after any NAT in the socket's own namespace.
-fn destination(case: &Case, at: &Sighting) -> SocketAddr {
+pub fn destination(case: &Case, at: &Sighting) -> SocketAddr {
     // With no reply and no kprobe, only the rules tell, where they leave no choice.
     let by_rules = || {
         require(at.is_receive() && case.node_namespace(at.place()).is_some())?;
@@ -47,12 +48,25 @@ fn destination(case: &Case, at: &Sighting) -> SocketAddr {
 }
 
 /// The socket that the packet is for: a connected one before a listener.
-fn receiver<'a>(case: &Case<'a>, at: &Sighting, only_listener: bool) -> Option<&'a Socket> {
+pub fn receiver<'a>(case: &Case<'a>, at: &Sighting, only_listener: bool) -> Option<&'a Socket> {
+    let sockets = case.sockets(at.place(), destination(case, at).port())?;
+    receiver_among(sockets, case, at, only_listener)
+}
+
+pub fn restraint(socket: Option<&Socket>) -> Option<String> {
+    socket
+        .filter(|it| it.restraint.is_stopped)
+        .map(|_| "its process is stopped, by a signal or a debugger".into())
+}
+
+pub fn receiver_among<'a>(
+    sockets: &'a [Socket],
+    case: &Case,
+    at: &Sighting,
+    only_listener: bool,
+) -> Option<&'a Socket> {
     let (src, dst) = (at.tuple().src, destination(case, at));
-    let fitting = case
-        .sockets(at.place(), dst.port())?
-        .iter()
-        .filter(|it| takes(it, case.flow.protocol, dst));
+    let fitting = sockets.iter().filter(|it| takes(it, case.flow.protocol, dst));
     let is_peer =
         |peer: SocketAddr| (peer.ip().to_canonical(), peer.port()) == (src.ip(), src.port());
     let connected = fitting.clone().find(|it| it.peer.is_some_and(is_peer) && it.owner.is_some());
@@ -294,8 +308,13 @@ fn server_silent(case: &Case) -> Option<Explanation> {
     let closed = case.flow.closed_by_client();
     let is_fin = |trip: &&Trip| trip.tcp().is_some_and(|tcp| tcp.has(Tcp::FIN));
     let has_closed_first = (case.flow.trips_of(Role::Reply).find(is_fin))
-        .is_some_and(|own| closed.is_none_or(|theirs| own.began() < theirs.began()));
-    let end = match closed.map(|close| close.began() - case.trip.began()) {
+        .is_some_and(|own| closed.is_none_or(|theirs| own.began() < theirs.began()))
+        && Closing::of(case.flow).is_none_or(|it| it.by() == Role::Reply);
+    let closing = Closing::of(case.flow);
+    let waited = |close: &Trip| {
+        (close.began() - case.trip.began()).max(closing.map(|it| it.silence()).unwrap_or_default())
+    };
+    let end = match closed.map(waited) {
         _ if is_reset => "reset the connection without an answer".into(),
         _ if has_closed_first => "closed the connection without an answer".into(),
         Some(waited) if !case.flow.is_dns || waited > case.timeout => {
@@ -328,18 +347,31 @@ fn server_silent(case: &Case) -> Option<Explanation> {
             bytes => Some(format!("{bytes} bytes wait unread on the socket")),
         },
     });
-    let found = Explanation::new("delivered, and not answered in time", summary).because(how);
+    let asking = closing.map(|it| it.asking(case.flow));
+    let found = Explanation::new("delivered, and not answered in time", summary)
+        .because(how)
+        .and(
+            closing
+                .and_then(|it| it.talk)
+                .filter(|it| it.turns >= 2)
+                .map(|_| "the server had answered on this connection before".into()),
+        )
+        .and(restraint(socket));
     let found = match unread {
         Some(unread) => found.seen(at, unread),
         None if is_reset || has_closed_first => {
-            found.seen(at, "the server's own TCP ended the connection")
+            found.seen(at, "the server's own TCP ended the connection").in_server(socket)
         }
-        None => found.assuming(
+        None => found.in_server(socket).assuming(
             "the server may be waiting for something else that has failed, such as its upstream",
-            format!("trace what it sends, with `svctrace trace --host {}`", dst.ip()),
+            "look at its log, and at the connections that it has open",
         ),
     };
-    let found = found.and(super::dns::upstream(case));
+    let found = found.and(super::dns::upstream(case)).assuming_if(
+        matches!(asking, Some(Asking::Likely | Asking::Unknown)),
+        "the client's last data may have needed no answer, though earlier data to this server got one",
+        "look for a timeout in the client's log",
+    );
     Some(found.fix(match is_reset || has_closed_first {
         true => "look at the server's log, and at whether it crashed or was killed",
         false => "look at the server: its log, its CPU limit and its upstreams",

@@ -97,7 +97,20 @@ pub static NO_REPLY: Cause = Cause {
     remedy: "Trace from that place on: include the next namespace in --netns, or record on the \
              next node too and give both files to `svctrace read`.",
     acts: Describes
-        .on(&[Corrupt, Late, Slow, NoAnswer, ErrorAnswer, Incomplete, Ignored, Unanswered])
+        .on(&[
+            Corrupt,
+            Reset,
+            CutShort,
+            Blocked,
+            Stalled,
+            Late,
+            Slow,
+            NoAnswer,
+            ErrorAnswer,
+            Incomplete,
+            Ignored,
+            Unanswered,
+        ])
         .effect_of(&[&super::beyond::LEFT_NODE_UNANSWERED]),
     explain: no_reply,
 };
@@ -144,6 +157,26 @@ fn no_reply(case: &Case) -> Option<Explanation> {
         },
         summary,
     )
-    .because(case.attempts());
-    Some(found.fix(next))
+    .because(closed(case).unwrap_or_else(|| case.attempts()))
+    .and(time_to_resend(case))
+    .fix(next);
+    // A capture cannot show that the request reached its server, but may hold that server's own.
+    Some(if last.is_plain() && case.is_request() { found.in_server(None) } else { found })
+}
+
+fn time_to_resend(case: &Case) -> Option<String> {
+    let position = case.flow.trips.iter().position(|it| std::ptr::eq(it, case.trip))?;
+    let after = crate::locate::waits(case.flow)[position]
+        .answered_after()
+        .filter(|_| case.kind == Unanswered)?;
+    Some(format!("{:.1} s went in retransmissions, before one was answered", after.as_secs_f64()))
+}
+
+fn closed(case: &Case) -> Option<String> {
+    let closing = crate::locate::ending::Closing::of(case.flow).filter(|_| case.kind == Ignored)?;
+    let who = if closing.by() == Role::Request { "client" } else { "server" };
+    Some(format!(
+        "the {who} ended the connection {:.1} s after the last data",
+        closing.silence().as_secs_f64()
+    ))
 }

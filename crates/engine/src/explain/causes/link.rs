@@ -35,7 +35,20 @@ fn attachments<'a>(case: &Case<'a>) -> Vec<Attachment<'a>> {
         case.aside(|| case.namespace(pod));
         Some(Attachment { inner, pod, address, port, node, namespace })
     });
-    sending(case).into_iter().chain(receiving).collect()
+    sending(case).into_iter().chain(receiving).chain(asked_in_vain(case)).collect()
+}
+
+/// That of the next hop which a pod's packet waits for.
+fn asked_in_vain<'a>(case: &Case<'a>) -> Option<Attachment<'a>> {
+    let at = case.last();
+    require(case.lacks_neighbour() && case.node_namespace(at.place()).is_none())?;
+    let (address, link) = case.next_hop(at)?;
+    let (node, holders) = case.neighbours(at.place(), link, address)?;
+    let [holder] = holders[..] else { return None };
+    case.aside(|| case.namespace(holder.place));
+    let (inner, pod, port, namespace) =
+        (holder.link, holder.place, holder.port?, case.namespace(node)?);
+    Some(Attachment { inner, pod, address, port, node, namespace })
 }
 
 fn sending<'a>(case: &Case<'a>) -> Option<Attachment<'a>> {

@@ -32,6 +32,9 @@ fn away_from_holder(case: &Case) -> Option<Explanation> {
         let beaten = choice.routes.covering.iter().find(|it| it.device == Some(right.index));
         // Another host on a link may be meant to be reached round about.
         require(beaten.is_some() || port.leads_to_pod())?;
+        // So may a pod, by way of a firewall. What stops the packet there is then the cause.
+        let is_steered = beaten.is_some() && choice.route.is_some_and(|it| it.gateway.is_some()) && choice.lacking_rules().is_empty();
+        require(!is_steered || case.drop().is_none_or(|(at, _)| at.place() == place))?;
         let summary = format!(
             "{} is at {holder}, but {} sent the {} out by {}: it took {}",
             leg.address,
@@ -51,6 +54,7 @@ fn away_from_holder(case: &Case) -> Option<Explanation> {
         };
         let found = Explanation::new(format!("{} is routed to {}", leg.address, taken.name), summary)
             .seen(went, case.fate())
+            .assuming_if(is_steered, "that way may be meant, as through a firewall, and the fault lie there", "ask that gateway's owner before you change the route")
             .and(beaten.filter(|it| choice.rivals().all(|rival| rival != *it)).map(|it| format!("that beat {}", choice.describe(it))))
             .and(choice.evidence())
             .and((beaten.is_none() && right.index != port.index).then(|| {

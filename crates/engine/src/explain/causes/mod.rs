@@ -4,6 +4,7 @@ mod address;
 mod beyond;
 mod call;
 mod checksum;
+mod connection;
 mod conntrack;
 mod delay;
 mod dns;
@@ -52,6 +53,7 @@ pub fn causes() -> Vec<&'static Cause> {
         tunnel::CAUSES,
         mtu::CAUSES,
         endpoint::CAUSES,
+        connection::CAUSES,
         delay::CAUSES,
         dns::CAUSES,
         beyond::CAUSES,
@@ -72,6 +74,10 @@ pub fn description(kind: BreakKind, drop: Option<&Drop>) -> &'static Cause {
         BreakKind::NoAnswer => &dns::NO_ANSWER,
         BreakKind::Corrupt => &checksum::BAD,
         BreakKind::Refused => &general::REFUSED,
+        BreakKind::Reset => &connection::RESET,
+        BreakKind::CutShort => &connection::CUT_SHORT,
+        BreakKind::Stalled => &connection::STALLED,
+        BreakKind::Blocked => &connection::NOT_READING,
         BreakKind::Late => &delay::LATE_REPLY,
         BreakKind::Slow => &delay::SLOW_REPLY,
         BreakKind::ErrorAnswer => &dns::SERVER_ERROR,

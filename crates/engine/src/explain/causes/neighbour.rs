@@ -27,7 +27,7 @@ fn is_unresolved(entry: &Neighbour) -> bool {
     matches!(entry.state, NeighbourState::Incomplete | NeighbourState::Failed)
 }
 
-fn method(address: IpAddr) -> &'static str {
+pub fn method(address: IpAddr) -> &'static str {
     if address.is_ipv4() { "ARP" } else { "neighbour discovery" }
 }
 
@@ -88,8 +88,8 @@ fn unanswered(case: &Case) -> Option<Explanation> {
             "such a tunnel needs a permanent neighbour entry for {address}, which the CNI's agent writes: restart that on this node, and read its log"
         )));
     }
-    let holders = case.aside(|| case.holders(at.place(), Sought::Address(address)));
-    if let Some(holder) = holders.iter().flatten().find(|it| it.place != at.place()) {
+    let near = case.aside(|| case.neighbours(at.place(), link, address));
+    if let Some(holder) = near.as_ref().and_then(|(_, holders)| holders.first()) {
         return Some(
             found
                 .because(format!("{address} is held by {holder}"))
@@ -98,7 +98,7 @@ fn unanswered(case: &Case) -> Option<Explanation> {
                 .fix("look for what filters ARP or neighbour discovery between them: arptables, ebtables, arp_ignore, an isolated port or a VLAN"),
         );
     }
-    let found = found.and(holders.map(|_| format!("no traced namespace has {address}")));
+    let found = found.and(near.map(|_| format!("no pod of that node has {address}")));
     Some(found.fix(match address == at.outer_tuple().dst.ip() {
         true if at.tunnel().is_some() => format!(
             "check that the node at {address} is up. If no node has that address any more, the tunnel's entry is old: restart the CNI's agent"

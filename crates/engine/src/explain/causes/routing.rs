@@ -43,7 +43,8 @@ pub static FORWARDING_DISABLED: Cause = Cause {
 fn forwarding_disabled(case: &Case) -> Option<Explanation> {
     let (at, drop) = case.routing_drop().filter(|(_, drop)| !drop.is(DropReason::ReversePath))?;
     let (place, dst) = (at.place(), at.outer_tuple().dst.ip());
-    let namespace = case.node_namespace(place).filter(|it| it.owner_of(dst).is_none())?;
+    let namespace = case.namespace(place).filter(|it| it.owner_of(dst).is_none())?;
+    require(case.node_namespace(place).is_some() || case.is_gateway(place))?;
     let device = &namespace.ip_link(drop.arrived_on)?.name;
     let is_off = |path: &str| case.number(place, path) == Some(0);
     let own = device_setting(device);
@@ -228,6 +229,7 @@ fn no_route(case: &Case) -> Option<Explanation> {
     let (place, tuple) = (at.place(), at.outer_tuple());
     let (dst, mark) = (tuple.dst.ip(), at.seen.mark);
     let plain = case.route(place, dst, mark)?;
+    let is_refused_by_rule = || case.choice(place).is_some_and(|it| it.route.is_none());
     // A policy rule may go by the source or the device, which only a lookup as input heeds.
     let as_input = || {
         let input = case.namespace(place)?.ip_link(drop.arrived_on).map(|link| link.index);
@@ -237,8 +239,12 @@ fn no_route(case: &Case) -> Option<Explanation> {
             Route(RouteQuery { netns: place.netns, dst, src: Some(tuple.src.ip()), input, mark })
         )
     };
-    let route =
-        if plain.error.is_none() && drop.is(DropReason::NoRouteIn) { as_input()? } else { plain };
+    let route = if plain.error.is_none() && (drop.is(DropReason::NoRouteIn) || is_refused_by_rule())
+    {
+        as_input()?
+    } else {
+        plain
+    };
     require(route.error.is_some())?;
     let summary = format!(
         "{} was dropped in {}, where the lookup for {dst} finds {}",

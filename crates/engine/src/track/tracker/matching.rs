@@ -61,8 +61,19 @@ impl Tracker {
         let mut tuples = [before_nat, Some(packet.tuple), as_sent].into_iter().flatten();
         tuples.find_map(|tuple| match packet.dns() {
             None => look_up(tuple, None),
-            Some(dns) => look_up(tuple, Some(dns.id))
-                .or_else(|| look_up(tuple, None).filter(|(id, _)| !self.flows[id].flow.is_dns)),
+            Some(dns) => look_up(tuple, Some(dns.key())).or_else(|| {
+                // An answer or an ICMP error may lack the question, or have another.
+                let has_id = |flow: &Flow| {
+                    (dns.is_response || dns.record_type == 0)
+                        && flow
+                            .origin()
+                            .packet
+                            .dns()
+                            .is_some_and(|it| it.id == dns.id && flow.answer.is_none())
+                };
+                look_up(tuple, None)
+                    .filter(|(id, _)| !self.flows[id].flow.is_dns || has_id(&self.flows[id].flow))
+            }),
         })
     }
 
@@ -135,7 +146,7 @@ impl Tracker {
     fn by_client(&self, sighting: &Sighting) -> Option<(FlowId, Role)> {
         let packet = &sighting.packet;
         let get = |id| self.index.get(Key::client(sighting, packet.protocol, packet.tuple.dst, id));
-        let answer_id = packet.dns().filter(|dns| dns.is_response).map(|dns| dns.id);
+        let answer_id = packet.dns().filter(|dns| dns.is_response).map(|dns| dns.key());
         let id = answer_id.and_then(|id| get(Some(id))).or_else(|| get(None))?;
         let flow = &self.flows[&id].flow;
         let request = flow.trips_of(Role::Request).next_back()?;

@@ -2,6 +2,7 @@
 
 mod fallback;
 mod matching;
+mod questions;
 mod tracked;
 
 use events::kernel::DropReason;
@@ -13,7 +14,7 @@ use super::index::{Index, Key};
 use super::purpose::{self, Clues, Purpose};
 use super::trips::{self, continues};
 use super::{compact, dns, lookalikes};
-use crate::track::flow::{Flow, FlowId};
+use crate::track::flow::{Flow, FlowId, Label};
 use crate::track::trip::{Role, Sighting, Trip};
 use events::packet::{Body, DNS_PORT, Tcp};
 use events::{Event, Tuple};
@@ -23,9 +24,10 @@ const RECENT_TRIPS: usize = 16;
 pub struct Placed {
     pub flow: FlowId,
     pub role: Role,
-    pub is_new_flow: bool,
     /// It shows addresses that the flow's earlier sightings did not.
     pub has_new_addresses: bool,
+    /// The flows of later DNS questions on its connection that it belongs to as well.
+    pub questions: Vec<FlowId>,
 }
 
 #[derive(Default)]
@@ -67,7 +69,11 @@ impl Tracker {
             return None;
         }
         // A broadcast is followed only so that its copies' drops and its answers start no flows.
-        let placed = self.place_in_flow(sighting)?;
+        let segment = sighting.packet.tcp().map(|_| sighting.clone());
+        let mut placed = self.place_in_flow(sighting)?;
+        placed.questions = segment
+            .and_then(|at| self.follow_questions(placed.flow, placed.role, &at))
+            .unwrap_or_default();
         if is_to_all {
             self.flows.get_mut(&placed.flow)?.purpose = Some(Purpose::Broadcast);
         }
@@ -79,7 +85,7 @@ impl Tracker {
         let ((flow, _), role) = (self.open(&call)?, Role::Request);
         self.flows.get_mut(&flow)?.flow.trips.push(Trip::new(role, 0, call));
         self.sightings += 1;
-        Some(Placed { flow, role, is_new_flow: true, has_new_addresses: true })
+        Some(Placed { flow, role, has_new_addresses: true, questions: Vec::new() })
     }
 
     fn place_in_flow(&mut self, sighting: Sighting) -> Option<Placed> {
@@ -89,7 +95,7 @@ impl Tracker {
         {
             let has_new_addresses = sighting.tunnel().is_some();
             self.sightings += trips::extend(trip, sighting);
-            return Some(Placed { flow, role, is_new_flow: false, has_new_addresses });
+            return Some(Placed { flow, role, has_new_addresses, questions: Vec::new() });
         }
         let fingerprint = sighting.packet.fingerprint();
         let found = self.find(&sighting, fingerprint);
@@ -99,7 +105,7 @@ impl Tracker {
         };
         self.previous = Some((fingerprint, id, role));
         let has_new_addresses = self.add(id, role, sighting, fingerprint)?;
-        Some(Placed { flow: id, role, is_new_flow: found.is_none(), has_new_addresses })
+        Some(Placed { flow: id, role, has_new_addresses, questions: Vec::new() })
     }
 
     /// The flow still takes its answer, but a further request starts another.
@@ -165,11 +171,9 @@ impl Tracker {
         let id = FlowId(self.last_id);
         let asks_dns =
             sighting.conntrack().is_some_and(|entry| entry.original.dst.port() == DNS_PORT);
-        let is_dns = (packet.is_dns_port() || asks_dns) && !matches!(packet.body, Body::Udp(None));
-        let trips = Vec::with_capacity(2);
-        let protocol = packet.protocol;
-        let flow =
-            Flow { id, protocol, is_dns, question: None, answer: None, trips, fallback: None };
+        let is_dns =
+            packet.dns().is_some() || packet.tcp().is_some() && (packet.is_dns_port() || asks_dns);
+        let flow = Flow::new(id, Label::of(sighting, 0), packet.protocol, is_dns);
         let purpose = purpose::at_opening(sighting).or_else(|| self.as_side_answer(sighting));
         self.flows.insert(id, Tracked::new(flow, purpose));
         if packet.tcp().is_some_and(Tcp::is_opening) {
@@ -208,7 +212,8 @@ impl Tracker {
         let replaced = tracked.replaces.take_if(|_| has_connected).zip(Some(sighting.time));
         dns::note(&mut tracked.flow, role, &sighting);
         let lookalikes_before = tracked.lookalikes.len();
-        let has_new_addresses = tracked.learn(&mut self.index, role, &sighting, trip.is_none());
+        let has_new_addresses = tracked.flow.carrier.is_none()
+            && tracked.learn(&mut self.index, role, &sighting, trip.is_none());
         let has_new_lookalikes = tracked.lookalikes.len() > lookalikes_before;
         match trip {
             Some(at) => self.sightings += trips::extend(&mut tracked.flow.trips[at], sighting),
@@ -216,8 +221,13 @@ impl Tracker {
                 if tracked.packet_keys.len() >= 2 * RECENT_TRIPS {
                     self.index.forget(id, tracked.packet_keys.drain(..RECENT_TRIPS));
                 }
-                self.index.add(Key::packet(fingerprint), id, &mut tracked.packet_keys);
-                tracked.flow.trips.push(Trip::new(role, fingerprint, sighting));
+                if tracked.flow.carrier.is_none() {
+                    self.index.add(Key::packet(fingerprint), id, &mut tracked.packet_keys);
+                }
+                let talk = tracked.flow.dialogue.as_mut().and_then(|it| it.follow(role, &sighting));
+                let mut trip = Trip::new(role, fingerprint, sighting);
+                trip.talk = talk;
+                tracked.flow.trips.push(trip);
                 self.sightings = self.sightings + 1 - compact::if_long(&mut tracked.flow);
             }
         }

@@ -31,6 +31,7 @@ pub struct Tracked {
     pub purpose: Option<Purpose>,
     /// The IPv6 flow whose fallback this is, until it has connected.
     pub replaces: Option<FlowId>,
+    pub questions: Option<Box<super::questions::Questions>>,
 }
 
 impl Tracked {
@@ -46,6 +47,7 @@ impl Tracked {
             is_expired: false,
             purpose,
             replaces: None,
+            questions: None,
         }
     }
 
@@ -82,7 +84,7 @@ impl Tracked {
         {
             return false;
         }
-        let dns_id = at.packet.dns().filter(|_| self.flow.is_dns).map(|dns| dns.id);
+        let dns_id = at.packet.dns().filter(|_| self.flow.is_dns).map(|dns| dns.key());
         // A retry with a new id has the same addresses, and needs keys of its own.
         if starts_trip && role == Role::Request && dns_id.is_some() {
             self.tuples.clear();
