@@ -33,12 +33,17 @@ fn the_order_of_the_causes_changes_nothing() {
 struct Truth<'a> {
     stream: &'a Stream,
     causes: BTreeSet<&'static str>,
+    has_chain: bool,
 }
 
 impl<'a> Truth<'a> {
     fn of(stream: &'a Stream) -> Self {
-        let findings = stream.reports().into_iter().flat_map(|report| report.findings);
-        Self { stream, causes: findings.map(|finding| finding.cause).collect() }
+        let mut unframed = stream.options();
+        unframed.causes.retain(|cause| !cause.frames());
+        let reports = stream.reports().into_iter().chain(analyse(unframed, &stream.entries));
+        let findings: Vec<_> = reports.flat_map(|report| report.findings).collect();
+        let has_chain = findings.iter().any(|finding| !finding.chain.is_empty());
+        Self { stream, causes: findings.iter().map(|finding| finding.cause).collect(), has_chain }
     }
 
     fn holds_in<'b>(
@@ -48,7 +53,10 @@ impl<'a> Truth<'a> {
     ) -> Result<()> {
         let reports = analyse(Options { timelines: false, ..self.stream.options() }, part);
         for finding in reports.iter().flat_map(|report: &Report| &report.findings) {
-            if finding.certainty == Certainty::Proven && !self.causes.contains(finding.cause) {
+            // What a server did stays true when the flow that made it do so is not found.
+            let is_true =
+                self.causes.contains(finding.cause) || self.has_chain && finding.server.is_some();
+            if finding.certainty == Certainty::Proven && !is_true {
                 let (causes, cause, summary) = (&self.causes, finding.cause, &finding.summary);
                 bail!("without {}, {causes:?} becomes {cause}, proven: {summary}", lack());
             }
@@ -113,7 +121,7 @@ fn a_missing_probe_proves_no_other_cause() {
     });
 }
 
-const PROBES: [Probe; 11] = {
+const PROBES: [Probe; 15] = {
     use Probe::*;
     [
         Holds,
@@ -127,12 +135,22 @@ const PROBES: [Probe; 11] = {
         Redirects,
         IpvsScheduling,
         IpvsForwarding,
+        XdpRedirects,
+        Switch,
+        Wireguard,
+        SocketPrograms,
     ]
 };
 
 fn probe_behind(event: &Event) -> Option<Probe> {
     Some(match event {
-        Event::Seen | Event::Receive | Event::Transmit | Event::Call(_) => return None,
+        Event::Seen | Event::Receive | Event::Transmit | Event::Call(_) | Event::Function(_) => {
+            return None;
+        }
+        Event::XdpRedirect => Probe::XdpRedirects,
+        Event::Switch(_) => Probe::Switch,
+        Event::Encrypt => Probe::Wireguard,
+        Event::Read(_) => Probe::SocketPrograms,
         Event::Held => Probe::Holds,
         Event::Drop(_) => Probe::Drops,
         Event::Deliver(_) => Probe::Deliveries,

@@ -21,6 +21,7 @@ pub enum Feature {
     Dummy,
     Vlan,
     Tcx,
+    Netkit,
     /// tc's generic actions, such as `drop`.
     TcActions,
     Netem,
@@ -48,6 +49,7 @@ impl Feature {
             Self::Ipvs => Self::Dummy.is_present() && works(&["ipvsadm -L -n"]),
             Self::Geneve => works(&["ip link add try type geneve id 1 remote 192.0.2.1"]),
             Self::Ipip => works(&["ip link add try type ipip remote 192.0.2.1"]),
+            Self::Netkit => works(&["ip link add try type netkit"]),
             Self::Dummy => works(&["ip link add try type dummy"]),
             Self::Vlan => {
                 works(&["ip link add try type veth", "ip link add link try type vlan id 2"])

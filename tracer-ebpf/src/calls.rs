@@ -4,15 +4,17 @@ use aya_ebpf::helpers::{bpf_get_current_comm, bpf_get_current_pid_tgid};
 use aya_ebpf::macros::{fexit, raw_tracepoint};
 use aya_ebpf::programs::{FExitContext, RawTracePointContext};
 
-use crate::abi::{RawCall, gap, kind};
+use crate::abi::{NAMED_PROGRAMS, RawCall, gap, kind};
 use crate::kernel::{Net, nanos, offset, read, read_into};
-use crate::{loss, ring};
+use crate::{balancing, loss, ring};
 
-const AF_INET: u16 = 2;
+pub const AF_INET: u16 = 2;
 const TCP: u16 = 6;
 const DNS_PORT: u16 = 53;
 const SYN_SENT: u32 = 2;
 const CLOSE: u32 = 7;
+/// An IPsec policy fails a call with it. So does netfilter a send, but that drop is seen.
+const EPERM: u32 = 1;
 const EADDRNOTAVAIL: u32 = 99;
 /// What a route lookup fails with: EACCES, EINVAL, ENETUNREACH and EHOSTUNREACH.
 const ROUTE_ERRORS: [u32; 4] = [13, 22, 101, 113];
@@ -24,7 +26,7 @@ fn svctrace_no_port(context: RawTracePointContext) -> i32 {
     if (context.arg::<u64>(1) as u32, context.arg::<u64>(2) as u32) == (SYN_SENT, CLOSE)
         && read::<u16>(socket, offset!(sock_source_port)) == 0
     {
-        report(kind::CONNECT, socket, 0, EADDRNOTAVAIL);
+        report(kind::CONNECT, socket, 0, EADDRNOTAVAIL, &[0; _]);
     }
     0
 }
@@ -35,11 +37,12 @@ macro_rules! on_return {
         #[fexit]
         fn $program(context: FExitContext) -> i32 {
             let errno = (context.arg::<u64>(3) as u32).wrapping_neg();
-            if ROUTE_ERRORS.iter().any(|&it| it == errno) {
+            let is_blocked = errno == EPERM && $kind == kind::CONNECT;
+            if (is_blocked || ROUTE_ERRORS.iter().any(|&it| it == errno)) && !balancing::take_refusal() {
                 let (socket, second): (u64, u64) = (context.arg(0), context.arg(1));
                 // A `struct msghdr` begins with its address.
                 let address = if $kind == kind::SEND { read(second, 0) } else { second };
-                report($kind, socket, address, errno);
+                report($kind, socket, address, errno, &[0; _]);
             }
             0
         }
@@ -57,7 +60,7 @@ on_return! {
 
 /// `address` is the `struct sockaddr` that was given, or 0 for the socket's own peer.
 #[inline(never)]
-fn report(kind: u32, socket: u64, address: u64, errno: u32) {
+pub fn report(kind: u32, socket: u64, address: u64, errno: u32, programs: &[u32; NAMED_PROGRAMS]) {
     let net = Net::of_socket(socket);
     let family: u16 =
         if address == 0 { read(socket, offset!(sock_family)) } else { read(address, 0) };
@@ -74,6 +77,7 @@ fn report(kind: u32, socket: u64, address: u64, errno: u32) {
         dst_port: 0,
         protocol: read(socket, offset!(sock_protocol)),
         family,
+        programs: *programs,
     };
     let by_family = |four, six| if family == AF_INET { four } else { six };
     read_into(&mut call.src, socket, by_family(offset!(sock_own), offset!(sock_own6)));

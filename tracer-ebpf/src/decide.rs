@@ -2,7 +2,7 @@
 
 use crate::abi::flag;
 use crate::follow::{self, Interest};
-use crate::headers::{Class, Headers, Source};
+use crate::headers::{Class, ESP, Headers, Source};
 use crate::select::{self, Match};
 use crate::{loss, ring, sample};
 
@@ -11,6 +11,9 @@ pub fn decide(headers: &mut Headers, source: impl Source, viewpoint: u64, skb: u
     match headers.class {
         Class::Continuation => return follow::earlier(headers.fragment.into()) != Interest::None,
         Class::IcmpError => return true,
+        // A packet is encrypted in its own buffer.
+        _ if headers.is_sealed() && follow::is_noted(skb) => return true,
+        _ if headers.protocol == ESP => return false,
         _ => {}
     }
     let fingerprint = headers.fingerprint();

@@ -3,16 +3,16 @@
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::generated::{bpf_get_stack, bpf_snprintf};
 use aya_ebpf::macros::{map, raw_tracepoint};
-use aya_ebpf::maps::HashMap;
+use aya_ebpf::maps::{HashMap, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
 
-use crate::abi::{STACK_FRAMES, SYMBOL_LENGTH, kind};
+use crate::abi::{STACK_FRAMES, SYMBOL_LENGTH, WHOLE_STACK, kind};
 use crate::event::{Owner, Scratch};
 use crate::follow::{self, Interest};
-use crate::headers::{Class, Headers, Linear};
-use crate::kernel::{offset, read_into, setting};
+use crate::headers::{Class, Headers};
+use crate::kernel::{offset, read_into, setting, value};
 use crate::select::{self, Match};
-use crate::{conntrack, loss, netfilter, ring, sample, steering};
+use crate::{balancing, conntrack, loss, netfilter, ring, sample, steering};
 
 /// The tracing machinery's own frames come first, and their number varies.
 const SEARCHED_FRAMES: usize = 8;
@@ -21,6 +21,23 @@ const SEARCHED_FRAMES: usize = 8;
 #[map]
 static SYMBOLS: HashMap<u64, [u8; SYMBOL_LENGTH]> = HashMap::with_max_entries(2048, 0);
 static SYMBOL_FORMAT: [u8; 4] = *b"%pB\0";
+
+/// What a probe has learnt of the drop that this CPU is about to make.
+#[repr(C)]
+pub struct Forecast {
+    pub skb: u64,
+    /// An [`own_reason`](crate::abi::own_reason), or 0 if `cilium` says why.
+    pub reason: u32,
+    pub cilium: [u32; 7],
+}
+
+#[map]
+static FORECAST: PerCpuArray<Forecast> = PerCpuArray::with_max_entries(1, 0);
+
+#[inline(always)]
+pub fn forecast() -> Option<&'static mut Forecast> {
+    value(FORECAST.get_ptr_mut(0))
+}
 
 #[raw_tracepoint(tracepoint = "kfree_skb")]
 fn svctrace_drop(context: RawTracePointContext) -> i32 {
@@ -34,26 +51,27 @@ fn on_drop(context: &RawTracePointContext) -> Option<()> {
     follow::cancel_handover(skb);
     let table_full = conntrack::take_table_full();
     let position = netfilter::take_position(skb);
+    let forecast = forecast()?;
+    let is_foreseen = core::mem::take(&mut forecast.skb) == skb;
     let scratch = Scratch::of(Owner::Drop)?;
-    scratch.buffer.load(skb);
-    let (net, device) = scratch.buffer.place(0)?;
-    let ip_header = scratch.buffer.ip_header();
-    if !net.is_traced() || ip_header == 0 {
-        return None;
-    }
-    if !scratch.headers.parse(Linear { skb, ip_header }) || !is_wanted(&scratch.headers, skb) {
+    let site = scratch.examine(skb, 0)?;
+    if !is_wanted(&scratch.headers, skb) {
         return None;
     }
     if ring::is_nearly_full() && !follow::is_noted(skb) && !loss::is_troubled(&scratch.headers) {
         loss::shed(&scratch.headers);
         return None;
     }
-    scratch.begin(kind::DROP);
-    scratch.describe(net, device);
-    scratch.copy_linear(ip_header, scratch.headers.wanted_length());
+    scratch.begin_at(kind::DROP, site);
+    balancing::describe(scratch);
     scratch.clear_detail();
     if setting!(has_drop_reasons) != 0 {
         scratch.detail.drop_reason = context.arg::<u64>(2) as u32;
+    }
+    if is_foreseen && forecast.reason != 0 {
+        scratch.detail.drop_reason = forecast.reason;
+    } else if is_foreseen {
+        scratch.add_extra().cilium = forecast.cilium;
     }
     scratch.detail.table_full = table_full.into();
     scratch.detail.arrived_on = scratch.buffer.field(offset!(skb_iif));
@@ -62,9 +80,12 @@ fn on_drop(context: &RawTracePointContext) -> Option<()> {
     read_into(&mut scratch.detail.route_name, route_device, offset!(dev_name));
     steering::describe(scratch);
     if let Some(position) = position {
-        position.describe_drop(&mut scratch.detail.rule, net);
+        position.describe_drop(&mut scratch.detail.rule, site.net);
     }
     note_frames(context, &mut scratch.detail.frames);
+    if setting!(wants_stacks) != 0 {
+        note_stack(context, scratch);
+    }
     if scratch.send_packet(true) {
         loss::note_trouble(&scratch.headers);
     }
@@ -72,11 +93,13 @@ fn on_drop(context: &RawTracePointContext) -> Option<()> {
 }
 
 #[inline(never)]
-fn is_wanted(headers: &Headers, skb: u64) -> bool {
+pub fn is_wanted(headers: &Headers, skb: u64) -> bool {
     match headers.class {
         Class::Continuation => follow::earlier(headers.fragment.into()) != Interest::None,
         Class::IcmpError => true,
         _ if follow::earlier(headers.fingerprint()) != Interest::None => true,
+        // Whose packet it carries shows only in user space.
+        _ if headers.is_sealed() => follow::is_noted(skb) || sample::may_record_drop(headers),
         _ if select::has_selector()
             && matches!(select::check(headers, skb), Match::No | Match::NotYet) =>
         {
@@ -107,7 +130,21 @@ fn note_frames(context: &RawTracePointContext, frames: &mut [u64; STACK_FRAMES])
 }
 
 #[inline(never)]
-fn name_symbol(address: &u64) {
+fn note_stack(context: &RawTracePointContext, scratch: &mut Scratch) {
+    let extra = scratch.add_extra();
+    extra.has_stack = 1;
+    let Some(stack) = extra.words.first_chunk_mut::<WHOLE_STACK>() else { return };
+    // SAFETY: the size is that of the target.
+    unsafe {
+        bpf_get_stack(context.as_ptr(), stack.as_mut_ptr().cast(), size_of_val(stack) as u32, 0);
+    }
+    if setting!(can_name_symbols) != 0 {
+        stack.iter().for_each(name_symbol);
+    }
+}
+
+#[inline(never)]
+pub fn name_symbol(address: &u64) {
     if SYMBOLS.get_ptr(address).is_some() {
         return;
     }

@@ -1,19 +1,24 @@
 //! Builds events and hands them to user space.
 
+use core::mem::offset_of;
+
 use aya_ebpf::helpers::generated::{
     bpf_get_current_task, bpf_probe_read_kernel, bpf_skb_load_bytes,
 };
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 
-use crate::abi::{ABSENT, ANY_PORT, Detail, MAX_CAPTURE, RawEvent, RawTalk, flag, gap, kind};
+use crate::abi::{
+    ABSENT, ANY_PORT, Detail, Extra, MAX_CAPTURE, RawEvent, RawTalk, flag, gap, kind,
+};
 use crate::buffer::{Buffer, conntrack_entry};
-use crate::headers::{Headers, Whole};
+use crate::decide::decide;
+use crate::headers::{Headers, Linear, Whole};
 use crate::kernel::{
     Net, between_one_and, jiffies, module_offset, nanos, offset, opaque, read, read_into, scatter,
     setting, value,
 };
-use crate::{follow, loss, pages, ring};
+use crate::{balancing, follow, loss, pages, ring};
 
 /// What kprobes capture. They do not parse the packet, and this covers a DNS question in a tunnel.
 const UNPARSED_LENGTH: u32 = 1500;
@@ -44,10 +49,19 @@ pub struct Scratch {
     /// Kept here rather than on the stack: the verifier does not track a map's contents, which
     /// lets it merge the parser's many paths.
     pub headers: Headers,
+    pub extra: Extra,
     pub detail: Detail,
     pub event: RawEvent,
     bytes: [u8; MAX_CAPTURE as usize],
     captured: u32,
+}
+
+/// Where a packet was found.
+#[derive(Clone, Copy)]
+pub struct Site {
+    pub net: Net,
+    pub device: u64,
+    pub packet: Linear,
 }
 
 impl Scratch {
@@ -72,6 +86,43 @@ impl Scratch {
         Some(scratch)
     }
 
+    /// Loads `skb` and parses its headers, if it is a flow's packet inside the fence.
+    #[inline(always)]
+    pub fn examine(&mut self, skb: u64, socket: u64) -> Option<Site> {
+        self.buffer.load(skb);
+        let (net, device) = self.buffer.place(socket)?;
+        let packet = Linear { skb, ip_header: self.buffer.ip_header() };
+        (net.is_traced() && packet.ip_header != 0 && self.headers.parse(packet)).then_some(Site {
+            net,
+            device,
+            packet,
+        })
+    }
+
+    /// Starts an event about the packet that has been examined.
+    #[inline(always)]
+    pub fn begin_at(&mut self, kind: u32, site: Site) {
+        self.begin(kind);
+        self.describe(site.net, site.device);
+        self.copy_linear(site.packet.ip_header, self.headers.wanted_length());
+    }
+
+    /// The same for an Ethernet frame that has no `sk_buff`.
+    #[inline(always)]
+    pub fn begin_frame(&mut self, kind: u32, site: Site, end: u64) {
+        let Site { net, device, packet: Linear { ip_header, .. } } = site;
+        self.begin(kind);
+        self.buffer.address = 0;
+        let event = &mut self.event;
+        read_into(&mut event.netns, net.0, offset!(net_inode));
+        read_into(&mut event.device_index, device, offset!(dev_index));
+        read_into(&mut event.device_name, device, offset!(dev_name));
+        read_into(&mut event.macs, ip_header - 14, 0);
+        (event.buffer, event.mark, event.segment_size) = (0, 0, 0);
+        (event.flags, event.length) = (flag::ETHERNET, (end - ip_header) as u32);
+        self.copy_start(ip_header, self.event.length.min(self.headers.wanted_length()));
+    }
+
     #[inline(always)]
     pub fn begin(&mut self, kind: u32) {
         self.event.kind = kind;
@@ -85,6 +136,19 @@ impl Scratch {
         let into = (&raw mut self.detail).cast();
         // SAFETY: the size is that of the target, and zero is valid for all its fields.
         unsafe { bpf_probe_read_kernel(into, size_of::<Detail>() as u32, core::ptr::null()) };
+    }
+
+    /// Has the event carry an empty [`Extra`], unless it has one.
+    #[inline(always)]
+    pub fn add_extra(&mut self) -> &mut Extra {
+        if self.event.flags & flag::EXTRA == 0 {
+            let into = (&raw mut self.extra).cast();
+            // SAFETY: as in `clear_detail`.
+            unsafe { bpf_probe_read_kernel(into, size_of::<Extra>() as u32, core::ptr::null()) };
+            self.extra.kind = kind::EXTRA;
+            self.event.flags |= flag::EXTRA;
+        }
+        &mut self.extra
     }
 
     /// Fills in the place, and what the loaded buffer says.
@@ -144,6 +208,9 @@ impl Scratch {
     #[inline(never)]
     pub fn add_note(&mut self, net: Net) {
         self.add_talk();
+        if balancing::describe(self) {
+            self.clear_detail();
+        }
         if self.headers.note != flag::PROCESS || self.buffer.field::<u32>(offset!(skb_iif)) != 0 {
             return;
         }
@@ -173,15 +240,18 @@ impl Scratch {
             read_into(&mut self.event.macs, mac_header, 0);
             self.event.flags |= flag::ETHERNET;
         }
-        let length = opaque(linear.min(wanted).into()).min(MAX_CAPTURE.into());
-        // SAFETY: `length` is at most the size of `bytes`; the helper survives any source address.
-        unsafe {
-            bpf_probe_read_kernel(self.bytes.as_mut_ptr().cast(), length as u32, ip_header as _)
-        };
-        self.captured = length as u32;
+        self.copy_start(ip_header, linear.min(wanted));
         if linear < wanted && linear < self.event.length {
             (0..FRAGMENTS).try_for_each(|number| self.copy_fragment(number, wanted));
         }
+    }
+
+    #[inline(always)]
+    fn copy_start(&mut self, from: u64, length: u32) {
+        let length = opaque(length.into()).min(MAX_CAPTURE.into());
+        // SAFETY: `length` is at most the size of `bytes`; the helper survives any source address.
+        unsafe { bpf_probe_read_kernel(self.bytes.as_mut_ptr().cast(), length as u32, from as _) };
+        self.captured = length as u32;
     }
 
     #[inline(never)]
@@ -223,14 +293,24 @@ impl Scratch {
     /// Returns whether the ring had room.
     #[inline(always)]
     fn send(&self, with_detail: bool) -> bool {
-        let (start, header): (*const u8, _) = if with_detail {
-            ((&raw const self.detail).cast(), size_of::<Detail>() + size_of::<RawEvent>())
+        if self.event.flags & flag::EXTRA != 0 {
+            self.send_from::<{ offset_of!(Self, extra) }>()
+        } else if with_detail {
+            self.send_from::<{ offset_of!(Self, detail) }>()
         } else {
-            ((&raw const self.event).cast(), size_of::<RawEvent>())
-        };
-        let length = header + opaque(self.captured.into()).min(MAX_CAPTURE.into()) as usize;
-        // SAFETY: the detail, the event and the bytes lie end to end in `self`.
-        ring::send(unsafe { core::slice::from_raw_parts(start, length) })
+            self.send_from::<{ offset_of!(Self, event) }>()
+        }
+    }
+
+    /// One function for each start, since older verifiers cannot relate a start to its length.
+    #[inline(never)]
+    fn send_from<const START: usize>(&self) -> bool {
+        let captured = opaque(self.captured.into()).min(MAX_CAPTURE.into()) as usize;
+        let length = offset_of!(Self, bytes) - START + captured;
+        // SAFETY: the extra, the detail, the event and the bytes lie end to end in `self`.
+        ring::send(unsafe {
+            core::slice::from_raw_parts((&raw const *self).cast::<u8>().add(START), length)
+        })
     }
 
     /// Sends an event whose headers have been parsed. Returns whether the ring had room.
@@ -288,4 +368,19 @@ pub fn evidence(kind: u32, skb: u64) {
     if let Some(scratch) = Scratch::about(Owner::Kprobe, kind, skb, 0) {
         scratch.send_evidence(false);
     }
+}
+
+/// The whole of a probe that can be the first to see a packet, and so judges it as a hop does.
+#[inline(always)]
+pub fn as_hop(owner: Owner, kind: u32, skb: u64, viewpoint: u64) -> Option<()> {
+    let scratch = Scratch::of(owner)?;
+    let site = scratch.examine(skb, 0)?;
+    let is_recorded = decide(&mut scratch.headers, site.packet, viewpoint ^ site.net.0, skb);
+    follow::note_buffer(skb, is_recorded);
+    if is_recorded {
+        scratch.begin_at(kind, site);
+        scratch.add_note(site.net);
+        scratch.send_packet(false);
+    }
+    None
 }

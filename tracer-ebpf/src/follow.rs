@@ -78,6 +78,16 @@ pub fn earlier(fingerprint: u64) -> Interest {
     followed.interest
 }
 
+/// Whether a hop has recorded this packet. Unlike [`earlier`], asking does not count as a hop.
+#[inline(always)]
+pub fn is_followed(fingerprint: u64) -> bool {
+    PACKETS.get(slot(fingerprint, PACKET_BITS)).is_some_and(|followed| {
+        followed.fingerprint == fingerprint
+            && followed.interest != Interest::Shed
+            && jiffies().wrapping_sub(followed.since) <= 4 * setting!(jiffies_per_second)
+    })
+}
+
 /// A buffer's address, with what was decided about it in the low bits.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]

@@ -5,10 +5,14 @@ use aya_ebpf::helpers::generated::bpf_skb_load_bytes;
 
 use crate::abi::{MAX_CAPTURE, RawTalk, flag, protocol_bit, talk};
 use crate::buffer::{IPV4, IPV6, VLAN};
-use crate::kernel::{between_one_and, blurred, offset, read, read_into, scatter, setting};
+use crate::kernel::{
+    between_one_and, blurred, module_offset, offset, read, read_into, scatter, setting,
+};
 use crate::pages;
 
 pub const DNS_PORT: u16 = 53;
+pub const ESP: u8 = 50;
+const ESP_IN_UDP_PORT: u16 = 4500;
 const HTTP_HEAD: u32 = 2048;
 pub const FIN: u8 = 0x01;
 pub const SYN: u8 = 0x02;
@@ -253,6 +257,10 @@ impl Headers {
         self.class = match self.protocol {
             6 => Class::Tcp,
             17 => Class::Udp,
+            ESP if module_offset!(can_encrypt) != 0 => {
+                self.ports = (0, 0);
+                Class::Udp
+            }
             protocol => {
                 let identifier = u16::from_be(self.transport[1] as u16);
                 self.ports = (identifier, identifier);
@@ -267,6 +275,19 @@ impl Headers {
         setting!(protocols) == u32::MAX
             || self.class == Class::IcmpError
             || setting!(protocols) & protocol_bit(self.protocol) != 0
+            || self.is_sealed()
+    }
+
+    /// It is ESP, or WireGuard's data or handshake.
+    #[inline(always)]
+    pub fn is_sealed(&self) -> bool {
+        module_offset!(can_encrypt) != 0 && self.class == Class::Udp && {
+            let (first, (src, dst)) = (u32::from_le(self.transport[2]), self.ports);
+            (self.protocol == ESP)
+                | (first.wrapping_sub(1) < 4)
+                | (src == ESP_IN_UDP_PORT)
+                | (dst == ESP_IN_UDP_PORT)
+        }
     }
 
     #[inline(always)]
@@ -347,7 +368,7 @@ impl Headers {
             || self.note == flag::TALK && self.talk.flags & talk::DNS != 0
             || self.class == Class::IcmpError
             || (self.class == Class::Udp && has_one_question);
-        let looked_at = if self.class == Class::Tcp { HTTP_HEAD } else { 8 };
+        let looked_at = if self.class == Class::Tcp { HTTP_HEAD } else { 16 };
         if is_whole {
             MAX_CAPTURE
         } else {

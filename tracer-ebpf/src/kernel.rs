@@ -147,8 +147,14 @@ pub fn argument(context: &ProbeContext, position: usize) -> u64 {
         0 => register::<112, 0>(registers),
         1 => register::<104, 8>(registers),
         2 => register::<96, 16>(registers),
-        _ => register::<88, 24>(registers),
+        3 => register::<88, 24>(registers),
+        _ => register::<72, 32>(registers),
     }
+}
+
+#[inline(always)]
+pub fn instruction_pointer(context: &ProbeContext) -> u64 {
+    register::<128, 256>(context.regs.cast_const().cast())
 }
 
 #[inline(always)]

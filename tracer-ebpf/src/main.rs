@@ -11,14 +11,18 @@
 #[path = "../../tracer/src/capture/abi.rs"]
 #[allow(dead_code, reason = "user space uses the rest")]
 mod abi;
+mod balancing;
 mod buffer;
 mod calls;
+mod cilium;
 mod conntrack;
 mod decide;
 mod devices;
 mod drops;
+mod encryption;
 mod event;
 mod follow;
+mod functions;
 mod headers;
 mod hops;
 mod ipvs;
@@ -32,7 +36,9 @@ mod sample;
 mod select;
 mod sockets;
 mod steering;
+mod switch;
 mod talk;
+mod xdp;
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

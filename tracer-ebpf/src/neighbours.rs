@@ -5,9 +5,7 @@ use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 
 use crate::abi::kind;
-use crate::decide::decide;
-use crate::event::{Owner, Scratch};
-use crate::headers::Linear;
+use crate::event::{Owner, as_hop};
 use crate::kernel::{offset, read};
 
 /// `__neigh_event_send` has just put the packet at the end of the entry's queue.
@@ -24,18 +22,5 @@ fn on_held(neighbour: u64, is_queued: u32) -> Option<()> {
     if is_queued == 0 || skb + 8 == neighbour + u64::from(offset!(neighbour_queue)) {
         return None;
     }
-    let scratch = Scratch::of(Owner::Held)?;
-    scratch.buffer.load(skb);
-    let (net, device) = scratch.buffer.place(0)?;
-    let ip_header = scratch.buffer.ip_header();
-    let packet = Linear { skb, ip_header };
-    let is_ours = net.is_traced() && ip_header != 0 && scratch.headers.parse(packet);
-    if is_ours && decide(&mut scratch.headers, packet, neighbour, skb) {
-        scratch.begin(kind::HELD);
-        scratch.describe(net, device);
-        scratch.add_note(net);
-        scratch.copy_linear(ip_header, scratch.headers.wanted_length());
-        scratch.send_packet(false);
-    }
-    None
+    as_hop(Owner::Held, kind::HELD, skb, neighbour)
 }

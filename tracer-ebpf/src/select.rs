@@ -10,6 +10,7 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, LruHashMap};
 
 use crate::abi::MAX_SELECTORS;
+use crate::balancing;
 use crate::buffer::conntrack_entry;
 use crate::headers::{ACK, Class, DNS_PORT, Headers, SYN};
 use crate::kernel::{SETTINGS, constant, jiffies, module_offset, read, setting, slot, value};
@@ -82,6 +83,11 @@ pub fn note_server(headers: &Headers) {
 fn by_selectors(headers: &Headers, skb: u64) -> Match {
     let (src_port, dst_port) = headers.ports();
     if matches(&headers.src, src_port, headers.ipv6) | matches(&headers.dst, dst_port, headers.ipv6)
+    {
+        return Match::Yes;
+    }
+    if let Some(balance) = balancing::of_sent(headers, skb)
+        && matches(&balance.address.words, balance.address.port, headers.ipv6)
     {
         return Match::Yes;
     }

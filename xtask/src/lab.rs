@@ -41,6 +41,14 @@ pub fn firewalls() -> Result<PathBuf> {
     install::unpacked("firewalls", &["ufw", "firewalld", "dbus-daemon", "docker.io"])
 }
 
+/// The same for the switches and tunnels, and their tools.
+pub fn datapaths() -> Result<PathBuf> {
+    install::unpacked(
+        "datapaths",
+        &["openvswitch-switch", "ovn-central", "ovn-host", "wireguard-tools", "xdp-tools"],
+    )
+}
+
 /// Where the lab finds CoreDNS and haproxy, which the demo does without.
 pub fn servers(args: &[String]) -> Result<Vec<String>> {
     if args.iter().any(|it| it == "--demo") {
@@ -100,11 +108,12 @@ impl Lab {
         args: &[String],
         each_line: impl FnMut(&str),
     ) -> Result<i32> {
-        let packages = format!("SVCTRACE_LAB_PACKAGES={}", firewalls()?.display());
-        guest.run(
-            &[&["env".into(), packages], &servers(args)?[..], &[self.program()], args].concat(),
-            each_line,
-        )
+        let env = [
+            "env".into(),
+            format!("SVCTRACE_LAB_FIREWALLS={}", firewalls()?.display()),
+            format!("SVCTRACE_LAB_DATAPATHS={}", datapaths()?.display()),
+        ];
+        guest.run(&[&env[..], &servers(args)?[..], &[self.program()], args].concat(), each_line)
     }
 
     fn program(&self) -> String {

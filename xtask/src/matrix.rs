@@ -36,6 +36,17 @@ const KERNEL_ASIDE: [&str; 9] = [
     "recording/",
 ];
 
+/// Only a guest can stage these, and either of the two can.
+const FOR_EITHER_GUEST: [&str; 7] = [
+    "healthy/ipsec/",
+    "healthy/socket-",
+    "healthy/wireguard/",
+    "ipsec/",
+    "ovs/",
+    "socket/",
+    "wireguard/",
+];
+
 /// What became of the scenarios on one kernel.
 #[derive(Default)]
 pub struct Outcome {
@@ -142,7 +153,11 @@ fn in_guests(lab: &Lab, plan: Plan, share: impl Fn(usize) -> Vec<String>) -> Res
 /// turns, so that both kernels meet it.
 fn share(local: &Outcome, guest: usize) -> Vec<String> {
     let is_founding = |name: &&String| FOUNDING.iter().any(|start| name.starts_with(start));
-    let (founding, rest): (Vec<_>, Vec<_>) = local.passed.iter().partition(is_founding);
+    let is_for_either =
+        |name: &&String| FOR_EITHER_GUEST.iter().any(|start| name.starts_with(start));
+    let (dealt, skipped): (Vec<_>, Vec<_>) = local.skipped.iter().partition(is_for_either);
+    let (founding, rest): (Vec<_>, Vec<_>) =
+        local.passed.iter().chain(dealt.clone()).partition(is_founding);
     let fault = |name: &str| {
         name.rsplit_once('/').map_or(0, |(fault, _)| fault.bytes().map(usize::from).sum())
     };
@@ -152,7 +167,7 @@ fn share(local: &Outcome, guest: usize) -> Vec<String> {
         KERNEL_ASIDE.iter().any(|family| name.starts_with(family))
             || (fault(name) + turn) % Series::ALL.len() != guest
     });
-    let skipped = local.skipped.iter().skip(guest).step_by(Series::ALL.len());
+    let skipped = skipped.into_iter().skip(guest).step_by(Series::ALL.len()).chain(dealt);
     let retraced = founding.into_iter().chain(skipped).map(|name| format!("--retrace={name}$"));
     theirs.map(|(_, name)| format!("--except={name}$")).chain(retraced).collect()
 }

@@ -43,6 +43,7 @@ fn tools() -> Result<()> {
     install::packages(&[lab::TOOLS, guest::TOOLS, kubernetes::TOOLS, TOOLS].concat())?;
     Series::ALL.into_iter().try_for_each(|series| Guest::new(series).prepare())?;
     lab::firewalls()?;
+    lab::datapaths()?;
     lab::servers(&[])?;
     bpf::Toolchain::install().map(drop)
 }

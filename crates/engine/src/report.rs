@@ -290,6 +290,9 @@ pub struct Step {
     pub reason: Option<DropReason>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub function: Option<Function>,
+    /// At a drop, with `--stack`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stack: Vec<CompactString>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<Box<ShownRule>>,
     /// This is where it went wrong.
@@ -318,6 +321,10 @@ pub enum StepKind {
     Ipvs,
     Held,
     Call,
+    Switch,
+    Encrypted,
+    Function,
+    Read,
     Delivered,
     Dropped,
 }
@@ -340,6 +347,10 @@ impl StepKind {
             Self::Ipvs => "IPVS",
             Self::Held => "held",
             Self::Call => "call",
+            Self::Switch => "OVS",
+            Self::Encrypted => "encrypt",
+            Self::Function => "probe",
+            Self::Read => "read",
             Self::Delivered => "socket",
             Self::Dropped => "dropped",
         }

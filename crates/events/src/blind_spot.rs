@@ -1,8 +1,9 @@
-//! Features that change or hide traffic where no probe looks. None of them is a fault.
+//! Features that change or hide traffic unless their own probes are attached. None of them is a fault.
 
 use std::fmt;
 
-use crate::kernel::LinkKind;
+use crate::kernel::{LinkKind, Probe};
+use crate::stream::Coverage;
 use serde::{Deserialize, Serialize};
 
 use super::link::Link;
@@ -30,6 +31,17 @@ pub enum Hidden {
 }
 
 impl Hidden {
+    /// An XDP program can always send a packet back unseen, and in a driver also drop it so.
+    pub fn remains_with(self, coverage: &Coverage) -> bool {
+        !coverage.has(match self {
+            Self::Netkit => Probe::Redirects,
+            Self::Wireguard => Probe::Wireguard,
+            Self::Ipsec => Probe::Ipsec,
+            Self::SocketLoadBalancing => Probe::SocketPrograms,
+            Self::Xdp | Self::Other => return true,
+        })
+    }
+
     pub fn is_on(self, link: &Link) -> bool {
         link.up
             && match self {

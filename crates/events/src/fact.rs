@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Protocol;
 use super::cluster::{Holder, ServiceSpec};
+use super::datapath::WireguardPeer;
 use super::holding::{ForwardingEntry, Holding, Sought};
 use super::link::Routes;
 use super::link::{
@@ -105,6 +106,15 @@ pub enum Query {
         netns: u32,
         client: SocketAddr,
     },
+    WireguardPeers {
+        netns: u32,
+        device: u32,
+    },
+    /// The address that Cilium's map holds as what this connected UDP socket asked for.
+    SocketTarget {
+        netns: u32,
+        socket: super::Tuple,
+    },
     /// This one and the next are for the Kubernetes API. `port` is given for a destination.
     Holder {
         address: IpAddr,
@@ -137,6 +147,8 @@ impl Query {
             | Self::PortUse { netns, .. }
             | Self::Qdiscs { netns, .. }
             | Self::IpvsConnections { netns, .. }
+            | Self::WireguardPeers { netns, .. }
+            | Self::SocketTarget { netns, .. }
             | Self::Service { netns, .. } => Some(*netns),
             Self::Rule(query) => Some(query.netns),
             Self::Holder { .. } | Self::ServiceSpec { .. } => None,
@@ -172,6 +184,8 @@ pub enum Answer {
     PortUse(PortUse),
     Qdiscs(Vec<Qdisc>),
     IpvsConnections(IpvsConnections),
+    WireguardPeers(Vec<WireguardPeer>),
+    SocketTarget(Option<SocketAddr>),
     Holder(Option<Holder>),
     ServiceSpec(Option<Box<ServiceSpec>>),
 }

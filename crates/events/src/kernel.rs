@@ -56,7 +56,8 @@ macro_rules! written_as_name {
 }
 
 names! {
-    /// `enum skb_drop_reason`, without its prefix.
+    /// `enum skb_drop_reason` without its prefix, and `enum ovs_drop_reason`. The last four are
+    /// svctrace's own, for what its probes see where the kernel gives no reason.
     DropReason {
         NotSpecified = "NOT_SPECIFIED",
         NoSocket = "NO_SOCKET",
@@ -81,6 +82,14 @@ names! {
         TcEgress = "TC_EGRESS",
         UnknownVni = "VXLAN_VNI_NOT_FOUND",
         QueuePurge = "QUEUE_PURGE",
+        Xdp = "XDP",
+        IpsecPolicy = "XFRM_POLICY",
+        SwitchLastAction = "OVS_DROP_LAST_ACTION",
+        SwitchExplicit = "OVS_DROP_EXPLICIT",
+        WireguardSource = "WIREGUARD_SOURCE_NOT_ALLOWED",
+        IpsecNoState = "IPSEC_NO_STATE",
+        IpsecIntegrity = "IPSEC_INTEGRITY",
+        IpsecReplay = "IPSEC_REPLAY",
     }
 }
 
@@ -153,6 +162,11 @@ pub enum Subsystem {
     NeighbourQueue,
     /// Looks the next hop's neighbour entry up, or makes it.
     NeighbourLookup,
+    Netkit,
+    Xdp,
+    Switch,
+    Wireguard,
+    IpsecOutput,
     #[default]
     Other,
 }
@@ -179,6 +193,11 @@ const SUBSYSTEMS: &[(Subsystem, &[&str])] = &[
     (Subsystem::Redirect, &["skb_do_redirect", "__bpf_redirect", "__bpf_tx", "tcf_mirred"]),
     (Subsystem::NeighbourQueue, &["arp_error_report", "ndisc_error_report", "neigh_invalidate"]),
     (Subsystem::NeighbourLookup, &["ip_finish_output2", "ip6_finish_output2"]),
+    (Subsystem::Netkit, &["netkit_xmit"]),
+    (Subsystem::Xdp, &["netif_receive_generic_xdp", "do_xdp_generic", "veth_xdp_rcv", "veth_poll"]),
+    (Subsystem::Switch, &["ovs_", "do_execute_actions", "do_output"]),
+    (Subsystem::Wireguard, &["wg_xmit"]),
+    (Subsystem::IpsecOutput, &["xfrm_output"]),
 ];
 
 impl Function {
@@ -212,6 +231,11 @@ pub enum Probe {
     IpvsScheduling,
     IpvsForwarding,
     Holds,
+    SocketPrograms,
+    XdpRedirects,
+    Switch,
+    Wireguard,
+    Ipsec,
 }
 
 impl Probe {
@@ -229,6 +253,11 @@ impl Probe {
             Self::Redirects => &["skb_do_redirect", "tcf_mirred_act"],
             Self::IpvsScheduling => &["ip_vs_schedule", "ip_vs_leave"],
             Self::Holds => &["neigh_event_send_done"],
+            Self::SocketPrograms => &["__cgroup_bpf_run_filter_sock_addr"],
+            Self::XdpRedirects => &["xdp_do_redirect", "xdp_do_generic_redirect"],
+            Self::Switch => &["ovs_execute_actions"],
+            Self::Wireguard => &["wg_xmit"],
+            Self::Ipsec => &["xfrm_output"],
             Self::IpvsForwarding => &["ip_vs_nat_xmit", "ip_vs_nat_xmit_v6"],
         }
     }

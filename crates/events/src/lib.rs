@@ -5,6 +5,7 @@
 
 pub mod blind_spot;
 pub mod cluster;
+pub mod datapath;
 pub mod entrance;
 pub mod fact;
 pub mod holding;

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, Serialize};
 
+use super::datapath::Xdp;
 use super::entrance::Entrance;
 use super::kernel::{LinkKind, NeighbourState};
 use super::observation::Mac;
@@ -74,6 +75,9 @@ pub struct Link {
     pub calls_ip6tables: bool,
     pub tunnel: Option<TunnelConfig>,
     pub has_xdp: bool,
+    /// Absent in a recording that did not keep it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub xdp: Option<Xdp>,
     /// A veth's other end: its index, and this namespace's number for the one that it is in.
     #[serde(skip)]
     pub peer: Option<(u32, u32)>,
@@ -243,13 +247,14 @@ pub struct TunnelPeer {
     pub remote: IpAddr,
 }
 
-/// A TCX program or a clsact filter that is not ours.
+/// A TCX program, a netkit program or a clsact filter that is not ours. A netkit pair's programs are all
+/// listed on its primary, those for what the other end sends as its ingress.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TcFilter {
-    /// `tcx`, or the classifier's kind, such as `bpf` or `u32`.
+    /// `tcx`, `netkit`, or the classifier's kind, such as `bpf` or `u32`.
     pub kind: String,
-    /// Absent for TCX.
+    /// Absent for TCX and netkit.
     pub priority: Option<u16>,
     pub handle: u32,
     pub program_id: Option<u32>,

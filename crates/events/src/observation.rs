@@ -7,6 +7,7 @@ use bytes::Bytes;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
+use super::datapath::{CiliumDrop, Reading, SwitchPass};
 use super::kernel::{DropReason, Function, Subsystem};
 use super::rule::{Action, RuleSite};
 use super::talk::Gist;
@@ -127,6 +128,14 @@ pub enum Event {
     IpvsForward(std::net::SocketAddr),
     /// It waits on the device for its next hop's MAC address.
     Held,
+    /// An XDP program is sending it elsewhere.
+    XdpRedirect,
+    Switch(Box<SwitchPass>),
+    /// WireGuard or IPsec takes it, to send it on in the same buffer.
+    Encrypt,
+    Read(Box<Reading>),
+    /// It was given to this kernel function, which the user chose to probe.
+    Function(CompactString),
     /// Stands for a [`Record::Call`](crate::Record::Call) among a flow's sightings.
     #[serde(skip)]
     Call(Box<crate::socket::FailedCall>),
@@ -155,6 +164,11 @@ pub struct Drop {
     /// The last netfilter table that the packet entered on the hook that dropped it.
     pub rule: Option<RuleSite>,
     pub tc: TcSite,
+    #[serde(skip_serializing_if = "is_default")]
+    pub cilium: Option<CiliumDrop>,
+    /// Innermost first. It is read only with `--stack`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stack: Vec<CompactString>,
 }
 
 impl Drop {
@@ -179,6 +193,20 @@ impl Drop {
 
     pub fn is_no_socket(&self) -> bool {
         self.is(DropReason::NoSocket)
+    }
+
+    /// Its receiver refused it, for how it was or was not encrypted.
+    pub fn is_by_encryption(&self) -> bool {
+        use DropReason::{IpsecIntegrity, IpsecNoState, IpsecPolicy, IpsecReplay, WireguardSource};
+        matches!(
+            self.reason,
+            Some(IpsecIntegrity | IpsecNoState | IpsecPolicy | IpsecReplay | WireguardSource)
+        )
+    }
+
+    pub fn is_by_switch(&self) -> bool {
+        self.is_in(Subsystem::Switch)
+            || self.reason.as_ref().is_some_and(|it| it.name().starts_with("OVS_"))
     }
 
     pub fn is_tc(&self) -> bool {

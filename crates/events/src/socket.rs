@@ -50,6 +50,9 @@ pub struct FailedCall {
     pub tuple: Tuple,
     pub errno: i32,
     pub process: Process,
+    /// Those of the cgroup hook that refused it, if one did.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub programs: Vec<crate::datapath::Program>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

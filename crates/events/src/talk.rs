@@ -5,6 +5,7 @@ use std::time::Duration;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
+use crate::datapath::Balancing;
 use crate::socket::Process;
 use crate::{Packet, is_default};
 
@@ -21,6 +22,8 @@ pub struct Gist {
     pub opening: Opening,
     #[serde(skip_serializing_if = "is_default")]
     pub http: Option<Http>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub balancing: Option<Box<Balancing>>,
 }
 
 impl Gist {

@@ -44,6 +44,11 @@ impl Host {
         SocketAddr::new(self.address, port)
     }
 
+    /// A shell command that prints its device's MAC address.
+    pub fn print_mac(&self) -> String {
+        format!("ip -n {} -brief link show {} | awk '{{print $3}}'", self.netns, self.device)
+    }
+
     pub fn create(&self) -> Step {
         let netns = self.netns.clone();
         Step::action(move |stage| stage.create_namespace(&netns))

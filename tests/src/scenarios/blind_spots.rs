@@ -4,15 +4,15 @@ use anyhow::ensure;
 
 use super::prelude::*;
 use crate::judge::mentions;
+use crate::stage::tc::{Hook, TcProgram};
 
 pub fn add(all: &mut Catalogue) {
-    all.add("blind/xdp-and-socket-balancing", &[ROUTED], xdp_and_socket_balancing);
-    all.add("blind/wireguard", &[ROUTED], wireguard);
+    all.add("blind/xdp", &[ROUTED], xdp);
 }
 
 /// The `Tracing` line, the stream and a recording all hold these words, and none claims more.
 fn admitting(case: Case, words: Vec<String>) -> Case {
-    case.machine_wide(Step::NOTHING).drill(move |play| {
+    case.drill(move |play| {
         let file = play.stage.file("trace.pcapng");
         let mut tracer = play.start_tracer(&format!("--json --timeout 2s -w {file} -- cat"))?;
         play.perform(false)?;
@@ -29,22 +29,17 @@ fn admitting(case: Case, words: Vec<String>) -> Case {
     })
 }
 
-fn xdp_and_socket_balancing(lab: &mut Lab) -> Case {
+/// The answer may have come, and been dropped in the driver.
+fn xdp(lab: &mut Lab) -> Case {
     let node = lab.first_node();
     let (web, target) = (lab.pod(&node, "web"), std::net::SocketAddr::new(lab.far_address(), 53));
-    let expect =
-        Expect::failed("left-node-unanswered").likely().naming(&[&"XDP", &"cil_sock4_connect"]);
-    let case =
-        Case::fault(node.hide_traffic(&node.device)).attempt(web.lookup(target), TimesOut, expect);
-    admitting(case, vec!["xdp".into(), node.device.clone(), "cil_sock4_connect".into()])
-}
-
-/// The flow does not go near the device, so its finding stays as it is.
-fn wireguard(lab: &mut Lab) -> Case {
-    let node = lab.first_node();
-    let (web, (pod, dns)) = (lab.pod(&node, "web"), lab.dns(&node));
-    let fault = [node.ip("link add wg0 up type wireguard"), pod.stop_servers()];
-    let expect = Expect::failed("nothing-listens");
-    let case = Case::fault(fault).attempt(web.lookup(dns.target()), Refused, expect);
-    admitting(case, vec!["wireguard".into(), "wg0".into()])
+    let program = TcProgram::on_ingress(
+        "pass_all",
+        Hook::Xdp { is_generic: false },
+        &node.device,
+        node.address,
+    );
+    let expect = Expect::failed("left-node-unanswered").likely().naming(&[&"XDP", &"pass_all"]);
+    let case = Case::fault(program.attach(&node)).attempt(web.lookup(target), TimesOut, expect);
+    admitting(case, vec!["xdp".into(), node.device.clone()])
 }

@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 use super::command_line::hiding;
 use super::prelude::*;
 use crate::judge::mentions;
+use crate::stage::cgroup;
+use crate::stage::tc::{Hook, TcProgram};
 use crate::stage::{Process, run_here, sys};
 
 pub fn add(all: &mut Catalogue) {
@@ -157,18 +159,27 @@ fn machine(lab: &mut Lab) -> Case {
     let fault = [
         Step::from_iter((1..=4).map(entry)).then(limit(4)),
         node.ip(format!("link add wg0 up mtu 1500 type wireguard\n{ipsec}")),
-        node.hide_traffic(&web.veth),
+        TcProgram::on_ingress("pass_all", Hook::Xdp { is_generic: true }, &web.veth, node.address)
+            .attach(&node),
+        cgroup::balance(&["cil_sock4_connect"], None),
         lab.outside.run("rmmod br_netfilter"),
     ];
     let due = [
         ("conntrack-nearly-full", "nf_conntrack_max".into()),
         ("bridge-netfilter-off", "br_netfilter".into()),
-        ("encrypted-overlay", "wg0".into()),
-        ("encrypted-overlay", "IPsec".into()),
         ("xdp", web.veth.clone()),
-        ("socket-load-balancing", "cil_sock4_connect".into()),
     ];
     Case::fault(fault)
         .machine_wide(limit(65_536).then(lab.outside.run("modprobe br_netfilter")))
-        .drill(move |play| has_exactly(&examine(play)?, &due))
+        .drill(move |play| {
+            let account = examine(play)?;
+            let datapaths =
+                json!(["cilium", "ipsec", "netfilter", "socket-balancing", "wireguard", "xdp"]);
+            ensure!(account["datapaths"] == datapaths, "the datapaths should be named: {account}");
+            ensure!(
+                account["coverage"]["missing"] == json!([]),
+                "their probes should attach: {account}"
+            );
+            has_exactly(&account, &due)
+        })
 }

@@ -5,29 +5,16 @@
 use std::net::IpAddr;
 use std::process::Command;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 
 use super::filter::by_policy;
 use super::prelude::*;
-use crate::stage::run_here;
-
-/// Names the folder into which `cargo xtask` has unpacked their packages.
-const PACKAGES: &str = "SVCTRACE_LAB_PACKAGES";
+use crate::stage::packages::{FIREWALLS, unpack};
 
 pub fn add(all: &mut Catalogue) {
     all.add("firewall/ufw", &[ROUTED], ufw);
     all.add("firewall/firewalld", &[ROUTED.nftables()], firewalld);
     all.add("firewall/docker", &[ROUTED.nftables()], docker);
-}
-
-/// Links their files into the guest's root, which is in memory.
-fn unpack() -> Step {
-    Step::action(|_| {
-        let folder = std::env::var(PACKAGES).context(PACKAGES)?;
-        let script = r#"[ -e /run/unpacked ] && exit
-            cp -rsn "$0/usr" / && cp -rn "$0/etc" / && touch /run/unpacked"#;
-        run_here(&["sh", "-ec", script, &folder], "").map(drop)
-    })
 }
 
 /// The node listens on this many ports.
@@ -50,7 +37,7 @@ fn ufw(lab: &mut Lab) -> Case {
          ufw --force enable"
     ));
     let by_rule = Expect::failed("rule-drop").advising(&[&"ufw prepend allow"]);
-    Case::fault([unpack(), enable])
+    Case::fault([unpack(FIREWALLS), enable])
         .options("--proto tcp")
         .attempt(
             outside.get(node.at(closed)),
@@ -96,7 +83,7 @@ fn firewalld(lab: &mut Lab) -> Case {
     ];
     let open = format!("firewall-cmd --zone=office --add-port={closed}/tcp");
     let by_rich_rule = Expect::failed("rule-drop").advising(&[&"--add-rich-rule"]);
-    Case::fault([unpack(), start.into()])
+    Case::fault([unpack(FIREWALLS), start.into()])
         .options("--proto tcp")
         .attempt(
             outside.get(node.at(closed)),
@@ -147,7 +134,7 @@ fn docker(lab: &mut Lab) -> Case {
         server.serve(Server::App, port),
     ];
     let expect = Expect::failed("rule-drop").naming(&[&"DOCKER-ISOLATION"]);
-    Case::fault([unpack(), start.into()])
+    Case::fault([unpack(FIREWALLS), start.into()])
         .attempt(
             client.get(server.at(port)),
             TimesOut,

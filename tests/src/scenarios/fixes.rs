@@ -143,6 +143,8 @@ fn advertised_route(lab: &mut Lab, is_for_doctor: bool) -> Case {
     let (node, router) = (lab.first_node(), lab.outside.clone());
     let (web, (_, dns)) = (lab.pod(&node, "web"), lab.dns(&node));
     let forwarding = |value| node.sysctl("ipv6/conf/all/forwarding", value);
+    // A neighbour that answers as a host loses its place as the router.
+    lab.given(router.sysctl(format!("ipv6/conf/{}/forwarding", router.device), 1));
     let host = node.clone();
     let has_route = move || {
         let routes = || run_here(&["ip", "-6", "route", "show", "default", "proto", "ra"], "");

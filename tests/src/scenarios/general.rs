@@ -33,6 +33,13 @@ fn queue_drop(lab: &mut Lab) -> Case {
     let web = lab.pod(&node, "web");
     let (pod, dns) = lab.dns(&node);
     let expect = Expect::failed("packet-dropped").likely().naming(&[&pod.veth, &"queue|qdisc"]);
+    // The queue would drop the probes that keep the entry alive too.
+    let device = if lab.layout.bridged { &node.bridge } else { &pod.veth };
+    lab.given(node.shell(format!(
+        "ip neighbour replace {} dev {device} lladdr $({})",
+        pod.address,
+        pod.print_mac()
+    )));
     Case::fault(node.tc(format!("qdisc add dev {} root pfifo limit 0", pod.veth)))
         .attempt(web.lookup(dns.target()), TimesOut, expect)
         .fix(node.tc(format!("qdisc del dev {} root", pod.veth)))

@@ -1,6 +1,7 @@
 //! Every scenario, a file for each family.
 
 mod addresses;
+mod balancing;
 mod blind_spots;
 mod busy;
 mod calls;
@@ -16,10 +17,12 @@ mod exchanges;
 mod filter;
 mod firewalls;
 mod fixes;
+mod functions;
 mod general;
 mod harmless;
 mod healthy;
 mod hostile;
+mod ipsec;
 mod ipvs;
 mod large_node;
 mod misrouting;
@@ -28,6 +31,7 @@ mod outage;
 mod overload;
 mod packets;
 mod probe;
+mod programs;
 mod questions;
 mod recording;
 mod reply;
@@ -36,8 +40,11 @@ mod routing;
 mod service;
 mod slowness;
 mod surroundings;
+mod switch;
 mod tc;
 mod tunnel;
+mod wireguard;
+mod xdp;
 
 use crate::scenario::{Catalogue, Scenario};
 
@@ -67,6 +74,8 @@ pub fn all() -> Vec<Scenario> {
         filter::add,
         fixes::add,
         tc::add,
+        programs::add,
+        xdp::add,
         checksum::add,
         tunnel::add,
         conntrack::add,
@@ -97,6 +106,11 @@ pub fn all() -> Vec<Scenario> {
         packets::add,
         surroundings::add,
         firewalls::add,
+        balancing::add,
+        switch::add,
+        wireguard::add,
+        ipsec::add,
+        functions::add,
     ];
     for family in families {
         family(&mut all);

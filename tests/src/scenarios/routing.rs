@@ -200,10 +200,6 @@ fn neighbour_table_full(lab: &mut Lab) -> Case {
         };
         Vec::from_iter(numbers.map(|n| entry(nth(crowd, n)))).join("\n")
     };
-    // All namespaces share the table, and what any of them left in it makes room for one more.
-    let idle = lab.pod(&node, "idle");
-    let spare = entries(limit..limit + 200, &node.device, "reachable");
-    let until_refused = format!("ip -batch - 2>&1 <<END | grep 'No buffer space'\n{spare}\nEND");
     let hosts = [&*node, &*web, &*pod, &lab.outside];
     let flush = |states| hosts.map(|host| host.ip(format!("neighbour flush all {states}"))).into();
     // Below gc_thresh2 a collection looks at one entry only, and leaves the rest for later.
@@ -211,17 +207,15 @@ fn neighbour_table_full(lab: &mut Lab) -> Case {
         let key = |number| format!("{family}/neigh/default/gc_thresh{number}");
         Step::machine_sysctl(key(2), limit / 2).then(Step::machine_sysctl(key(3), limit))
     };
-    // If the last free entry goes to the pod, it is the solicitation that finds no room.
     let expect =
         Expect::failed("neighbour-table-full").naming(&[&"gc_thresh3", &pod.address, &pod.veth]);
     Case::fault([
         node.sysctl(format!("{family}/neigh/{}/base_reachable_time_ms", node.device), 1_200_000),
-        idle.ip(entries(0..30, &idle.device, "noarp")),
         flush("nud reachable"),
-        node.ip(entries(0..limit, &node.device, "reachable")),
+        // All namespaces share the table, so these alone must overfill it.
+        node.ip(entries(0..limit + 20, &node.device, "reachable")),
         set(limit.into()),
         flush("nud noarp nud stale nud delay nud failed"),
-        node.feed("sh", until_refused),
     ])
     .attempt(web.lookup(dns.target()), TimesOut, expect)
     .printed_fix(set(1024))

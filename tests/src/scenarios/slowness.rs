@@ -81,13 +81,24 @@ fn server_throttled(lab: &mut Lab) -> Case {
     let hog =
         pod.start("hog", format!("sh -c 'echo $$ > {GROUP}/cgroup.procs; while :; do :; done'"));
     let quota = |words| pod.shell(format!("echo {words} > {GROUP}/cpu.max"));
-    let is_throttled = pod.await_success(format!("grep -q 'nr_throttled [1-9]' {GROUP}/cpu.stat"));
+    // The count rises as a period begins, so most of a second then goes by before the group runs again.
+    let is_throttled = Step::action(|_| {
+        let count = || {
+            let all = std::fs::read_to_string(format!("{GROUP}/cpu.stat"))?;
+            anyhow::Ok(all.lines().find(|it| it.starts_with("nr_throttled")).map(String::from))
+        };
+        let before = count()?;
+        crate::stage::poll_until("the group is throttled", || Ok(count()? != before))?;
+        std::thread::sleep(Duration::from_millis(50));
+        Ok(())
+    });
     let end_hog = Step::action(|stage| {
         stage.discard("hog");
         Ok(())
     });
     let client = released(client, quota("max").then(end_hog), DELAY);
     Case::fault([limit, hog])
+        .options("--slow 400ms")
         .meanwhile([quota("1000 1000000"), is_throttled])
         .attempt(client, Works, slow(&[&"dnsmasq", &"cgroup /throttled was throttled"]))
         .machine_wide(quota("max"))

@@ -161,7 +161,14 @@ fn lock_down() -> Result<()> {
 
 /// Only tc works there.
 fn lockdown(lab: &mut Lab) -> Case {
-    bridged_reply(lab).machine_wide(Step::NOTHING).needs([Feature::Lockdown]).drill(|play| {
+    let SharedBridge { web, dns, off, expect, .. } = shared_bridge(lab);
+    // The reply's conntrack state cannot be read.
+    let case = Case::fault(off).attempt(
+        web.lookup_unconnected(dns.target()),
+        WrongSource,
+        expect.likely(),
+    );
+    case.machine_wide(Step::NOTHING).needs([Feature::Lockdown]).drill(|play| {
         lock_down()?;
         let trace = play.trace_script()?;
         let missing = trace.start["coverage"]["missing"].to_string();

@@ -1,6 +1,7 @@
 //! Carries out a plan's steps on this kernel, and owns what they make until it is dropped.
 
-mod bypass;
+pub mod cgroup;
+pub mod packages;
 mod process;
 pub mod queue;
 pub mod relay;

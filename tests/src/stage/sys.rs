@@ -76,3 +76,16 @@ pub fn set_option(socket: impl AsFd, level: i32, name: i32, value: &[u8]) -> Res
     let result = unsafe { libc::setsockopt(socket, level, name, value.as_ptr().cast(), length) };
     Ok(Errno::result(result).map(drop)?)
 }
+
+/// aya cannot do this yet. The program stays for as long as the device.
+pub fn attach_to_netkit(primary: u32, program: impl AsFd, is_for_primary: bool) -> Result<()> {
+    // From linux/bpf.h.
+    const PROG_ATTACH: libc::c_int = 8;
+    let hook = if is_for_primary { 54 } else { 55 };
+    let request = [primary, program.as_fd().as_raw_fd().cast_unsigned(), hook, 0];
+    // SAFETY: the pointer and the length describe `request`, which holds no pointer.
+    let result = unsafe {
+        libc::syscall(libc::SYS_bpf, PROG_ATTACH, request.as_ptr(), size_of_val(&request))
+    };
+    Ok(Errno::result(result).map(drop)?)
+}

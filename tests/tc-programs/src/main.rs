@@ -1,15 +1,19 @@
-//! The lab's stand-ins for a CNI's tc programs. `cargo xtask bpf` builds them.
+//! The lab's stand-ins for a CNI's programs. `cargo xtask bpf` builds them.
 
 #![no_std]
 #![no_main]
 
+mod sockets;
+mod vendors;
+mod xdp;
+
 use aya_ebpf::bindings::{
     BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, TC_ACT_OK, TC_ACT_SHOT, TC_ACT_UNSPEC,
-    bpf_fib_lookup as FibLookup, xdp_action,
+    bpf_fib_lookup as FibLookup,
 };
-use aya_ebpf::helpers::{bpf_fib_lookup, bpf_redirect};
-use aya_ebpf::macros::{cgroup_sock_addr, classifier, xdp};
-use aya_ebpf::programs::{SockAddrContext, TcContext, XdpContext};
+use aya_ebpf::helpers::{bpf_fib_lookup, bpf_redirect, bpf_redirect_neigh, bpf_redirect_peer};
+use aya_ebpf::macros::classifier;
+use aya_ebpf::programs::TcContext;
 
 const ETHER_TYPE_AT: usize = 12;
 const SOURCE_AT: usize = 26;
@@ -19,20 +23,14 @@ const AF_INET: u8 = 2;
 /// The IPv4 address, in network order, that the program treats specially. Set by the loader.
 #[unsafe(no_mangle)]
 static ADDRESS: u32 = 0;
-/// Where `divert_address` sends packets. Set by the loader.
+/// Where a program that redirects sends packets. Set by the loader.
 #[unsafe(no_mangle)]
 static DEVICE: u32 = 0;
 
-#[xdp]
-pub fn pass_all(_: XdpContext) -> u32 {
-    xdp_action::XDP_PASS
-}
-
-/// Has the name of Cilium's socket-level balancer, and lets every call through.
-#[cgroup_sock_addr(connect4)]
-pub fn cil_sock4_connect(_: SockAddrContext) -> i32 {
-    1
-}
+/// A Service's address and then its backend's, each as four words and a port, in network order. A
+/// backend with the port 0 stands for none.
+#[unsafe(no_mangle)]
+static SERVICE: [[u32; 5]; 2] = [[0; 5]; 2];
 
 /// Routes a pod's packets itself, past the host's stack, as Cilium's host routing does. `ADDRESS`
 /// is the one local address that it knows; any other local address fails the lookup and is dropped.
@@ -71,6 +69,25 @@ pub fn divert_address(ctx: TcContext) -> i32 {
     }
 }
 
+/// Puts packets for `ADDRESS` straight into the pod behind `DEVICE`.
+#[classifier]
+pub fn into_peer(ctx: TcContext) -> i32 {
+    // SAFETY: as in `redirect`.
+    if is_for_address(&ctx) {
+        unsafe { bpf_redirect_peer(setting(&DEVICE), 0) as i32 }
+    } else {
+        TC_ACT_UNSPEC
+    }
+}
+
+/// Sends them out of `DEVICE`, to whichever neighbour the route gives.
+#[classifier]
+pub fn to_neighbour(ctx: TcContext) -> i32 {
+    // SAFETY: as in `redirect`; with a length of 0 the pointer is not read.
+    let send = || unsafe { bpf_redirect_neigh(setting(&DEVICE), core::ptr::null_mut(), 0, 0) };
+    if is_for_address(&ctx) { send() as i32 } else { TC_ACT_UNSPEC }
+}
+
 /// Drops packets for `ADDRESS`.
 #[classifier]
 pub fn deny_address(ctx: TcContext) -> i32 {
@@ -95,7 +112,12 @@ fn addresses(ctx: &TcContext) -> Option<(u32, u32)> {
 }
 
 #[inline(always)]
-fn setting(global: &u32) -> u32 {
+fn is_for_address(ctx: &TcContext) -> bool {
+    addresses(ctx).is_some_and(|(_, destination)| destination == setting(&ADDRESS))
+}
+
+#[inline(always)]
+fn setting<T: Copy>(global: &T) -> T {
     // SAFETY: a reference is valid to read. Volatile, or the compiler folds in the initial zero.
     unsafe { core::ptr::read_volatile(global) }
 }

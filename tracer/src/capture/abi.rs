@@ -22,6 +22,11 @@ pub const SKB_COPY: u32 = 256;
 pub const CONNTRACK_TUPLE: usize = 40;
 pub const STACK_FRAMES: usize = 6;
 pub const SYMBOL_LENGTH: usize = 64;
+/// How many of one cgroup hook's programs are named.
+pub const NAMED_PROGRAMS: usize = 4;
+/// The frames that `--stack` reads, with those of the tracing machinery.
+pub const WHOLE_STACK: usize = 40;
+pub const SWITCH_ACTION_BYTES: usize = 768;
 
 /// The first word of every ring record.
 pub mod kind {
@@ -45,6 +50,22 @@ pub mod kind {
     /// These two begin a [`RawCall`](super::RawCall).
     pub const CONNECT: u32 = 16;
     pub const SEND: u32 = 17;
+    /// An [`Extra`](super::Extra), with a detail and an event right after it.
+    pub const EXTRA: u32 = 18;
+    pub const XDP_REDIRECT: u32 = 19;
+    pub const SWITCH: u32 = 20;
+    pub const UPCALL: u32 = 21;
+    pub const ENCRYPT: u32 = 22;
+    pub const READ: u32 = 23;
+    pub const FUNCTION: u32 = 24;
+}
+
+/// What a probe has seen to be a drop's reason, where the kernel gives none.
+pub mod own_reason {
+    pub const WIREGUARD_SOURCE: u32 = 0xffff_0001;
+    pub const IPSEC_NO_STATE: u32 = 0xffff_0002;
+    pub const IPSEC_INTEGRITY: u32 = 0xffff_0003;
+    pub const IPSEC_REPLAY: u32 = 0xffff_0004;
 }
 
 /// Bits of [`RawEvent::flags`].
@@ -63,6 +84,9 @@ pub mod flag {
     pub const TALK: u16 = 1 << 9;
     /// The note is the sender's name, in 16 bytes, and its process id.
     pub const PROCESS: u16 = 1 << 10;
+    pub const EXTRA: u16 = 1 << 11;
+    /// The packet has not been recorded at any hop yet, and may never be.
+    pub const EARLY: u16 = 1 << 12;
 }
 
 /// Bits of [`RawTalk::flags`].
@@ -164,6 +188,20 @@ shared! {
         pub task_pid: u32,
         pub task_namespaces: u32,
         pub namespaces_net: u32,
+        pub skb_control: u32,
+        pub sock_socket: u32,
+        pub socket_inode: u32,
+        pub sock_cgroup: u32,
+        pub cgroup_programs: u32,
+        pub program_items: u32,
+        pub program_item_size: u32,
+        pub program_details: u32,
+        pub program_id: u32,
+        pub map_name: u32,
+        /// The numbers of the cgroup hooks, for IPv4 and IPv6.
+        pub connect_hooks: [u32; 2],
+        pub send_hooks: [u32; 2],
+        pub receive_hooks: [u32; 2],
     }
 
     /// The same for the types of modules. It stays writable, as a module may load mid-trace.
@@ -198,6 +236,19 @@ shared! {
         pub legacy_family: u32,
         pub ipvs_server: u32,
         pub ipvs_server_port: u32,
+        pub switch_actions: u32,
+        pub switch_actions_length: u32,
+        pub switch_port: u32,
+        pub switch_recirculation: u32,
+        pub switch_nat_bit: u32,
+        pub switch_commit_bit: u32,
+        pub switch_zone: u32,
+        /// The kernel's private number for an action that sets a field.
+        pub switch_set: u32,
+        pub wireguard_keypair: u32,
+        pub wireguard_peer: u32,
+        /// Not 0 if WireGuard or ESP is loaded.
+        pub can_encrypt: u32,
     }
 
     /// An address range, in network byte order.
@@ -216,6 +267,7 @@ shared! {
         pub only_netns: u32,
         pub can_name_symbols: u32,
         pub has_drop_reasons: u32,
+        pub wants_stacks: u32,
         pub jiffies_per_second: u32,
         pub ring_size: u32,
         pub snaplen: u32,
@@ -293,6 +345,37 @@ shared! {
         pub rule: RawRule,
     }
 
+    /// What the probes of one datapath add, and `--stack`. What does not apply is 0.
+    pub struct Extra {
+        pub kind: u32,
+        /// The start of Cilium's own record of this drop.
+        pub cilium: [u32; 7],
+        pub balance: RawBalance,
+        pub switch_port: u32,
+        pub recirculation: u32,
+        /// Of all the actions, which may be more than `words` holds.
+        pub actions_length: u32,
+        pub has_stack: u32,
+        /// Open vSwitch's actions, or the stack.
+        pub words: [u64; SWITCH_ACTION_BYTES / 8],
+    }
+
+    /// The address that a program put another in the place of. On reading, the one that it reported.
+    pub struct RawBalance {
+        pub time: u64,
+        pub address: RawAddress,
+        /// The [`kind`] of the call.
+        pub call: u32,
+        pub programs: [u32; NAMED_PROGRAMS],
+    }
+
+    /// IPv4 takes the first word, even on an IPv6 socket.
+    pub struct RawAddress {
+        pub words: [u32; 4],
+        pub port: u16,
+        pub ipv6: u16,
+    }
+
     pub struct RawRule {
         /// 0 if unknown.
         pub handle: u64,
@@ -344,5 +427,7 @@ shared! {
         pub dst_port: u16,
         pub protocol: u16,
         pub family: u16,
+        /// Those of the cgroup hook that refused it, if one did.
+        pub programs: [u32; NAMED_PROGRAMS],
     }
 }

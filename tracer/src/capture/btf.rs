@@ -213,6 +213,16 @@ impl<'a> Btf<'a> {
         self.find(kind::FUNCTION, name).is_some()
     }
 
+    pub fn functions(&self) -> impl Iterator<Item = &'a str> {
+        let functions = self.named.keys().filter(|(kind, _)| *kind == kind::FUNCTION);
+        functions.filter_map(|(_, name)| str::from_utf8(name).ok())
+    }
+
+    pub fn argument_count(&self, function: &str) -> usize {
+        let prototype = self.find(kind::FUNCTION, function).and_then(|it| it.follow(8));
+        prototype.map_or(0, |it| it.items(8).count())
+    }
+
     /// The name of the struct that a function's argument points to.
     pub fn argument_struct(&self, function: &str, position: usize) -> Option<&'a [u8]> {
         let prototype = self.find(kind::FUNCTION, function)?.follow(8)?;

@@ -1,5 +1,6 @@
 //! Ring records to observations.
 
+use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -7,11 +8,12 @@ use bytes::Bytes;
 use compact_str::{CompactString, format_compact};
 use foldhash::HashMap;
 
-use super::abi::RawCall;
 use super::abi::{CONNTRACK_TUPLE, Detail, ModuleLayout, RawEvent, RawRule, backend, flag, kind};
-use super::notes;
+use super::abi::{Extra, RawCall, own_reason};
+use super::extra::{self, ProgramNames};
 use super::symbols::Symbols;
 use super::tc::Markers;
+use super::{notes, switch};
 use events::Record;
 use events::kernel::DropReason;
 use events::observation::{
@@ -27,6 +29,9 @@ use events::{Device, Event, Observation, Packet, Protocol, Tuple};
 const NFPROTO_NETDEV: u8 = 5;
 /// Frames between a netfilter drop and the function that ran the hook.
 const HOOK_FRAMES: [&str; 3] = ["nft_do_chain", "nf_hook", "NF_HOOK"];
+/// Functions that one packet may pass before its first hop, and how long that may take.
+const MOST_EARLY: usize = 512;
+const EARLY_NANOS: u64 = 100_000_000;
 
 pub struct Decoder {
     pub modules: ModuleLayout,
@@ -37,6 +42,10 @@ pub struct Decoder {
     pub snaplen: usize,
     pub previous: Option<Captured>,
     pub device_names: DeviceNames,
+    pub programs: ProgramNames,
+    /// Hits of `--probe` that wait to see whether a hop records their packet.
+    pub early: VecDeque<(u64, Arc<Observation>)>,
+    pub sees_switch: bool,
 }
 
 /// The latest name for each of a few indexes, as the kernel has it and as text.
@@ -75,18 +84,23 @@ impl Captured {
 impl Decoder {
     /// Calls `deliver` with the monotonic time and each observation that the record holds.
     pub fn decode(&mut self, record: &[u8], deliver: &mut impl FnMut(u64, Record)) -> Option<()> {
+        let (extra, record) = match u32::from_ne_bytes(*record.first_chunk()?) {
+            kind::EXTRA => take::<Extra>(record).map(|(extra, rest)| (Some(extra), rest))?,
+            _ => (None, record),
+        };
         let (detail, record) = match u32::from_ne_bytes(*record.first_chunk()?) {
             kind::DETAIL => take::<Detail>(record).map(|(detail, rest)| (Some(detail), rest))?,
             kind::CONNECT | kind::SEND => {
                 let (raw, _) = take::<RawCall>(record)?;
-                return super::calls::decode(raw)
+                return super::calls::decode(raw, &mut self.programs)
                     .map(|it| deliver(raw.time, Record::Call(Box::new(it))));
             }
             _ => (None, record),
         };
         let (raw, bytes) = take::<RawEvent>(record)?;
         let outer_is_ipv6 = bytes.first()? >> 4 == 6;
-        let event = self.event(raw, detail, outer_is_ipv6)?;
+        let event = self.event(raw, detail, extra, outer_is_ipv6)?;
+        let balancing = extra.and_then(|extra| extra::balancing(raw, extra, &mut self.programs));
         let device = self.device_names.device(raw.device_index, &raw.device_name);
         if !self.previous.as_ref().is_some_and(|it| it.length == raw.length && it.whole == bytes) {
             self.previous = Captured::new(bytes, raw.length, self.snaplen);
@@ -120,6 +134,7 @@ impl Decoder {
             expects_answer: packet.tcp().is_some() && opens_request(payload),
             gist: Gist {
                 process: notes::process(raw),
+                balancing,
                 talk: notes::talk(raw, self.jiffies_per_second),
                 ..Gist::of(packet, payload)
             }
@@ -131,11 +146,43 @@ impl Decoder {
                 Observation { event: Event::TableFull, ..(*observation).clone() }.into(),
             );
         }
+        if has(flag::EARLY) {
+            self.early.drain(..self.early.len().saturating_sub(MOST_EARLY));
+            self.early.push_back((raw.time, observation));
+            return Some(());
+        }
+        let last_action = match &observation.event {
+            Event::Switch(pass) => switch::drop_reason(pass).map(|reason| {
+                let drop = Drop {
+                    reason: Some(reason),
+                    function: "ovs_execute_actions".into(),
+                    arrived_on: raw.device_index,
+                    ..Drop::default()
+                };
+                Observation { event: Event::Drop(Box::new(drop)), ..(*observation).clone() }
+            }),
+            _ => None,
+        };
         deliver(raw.time, Record::Observation(observation));
+        last_action.into_iter().for_each(|drop| deliver(raw.time, drop.into()));
+        self.early.retain(|(time, early)| {
+            let is_recent = raw.time.saturating_sub(*time) < EARLY_NANOS;
+            let is_own = early.buffer == raw.buffer && raw.kind != kind::FUNCTION;
+            if is_recent && is_own {
+                deliver(*time, Record::Observation(early.clone()));
+            }
+            is_recent && !is_own
+        });
         Some(())
     }
 
-    fn event(&mut self, raw: &RawEvent, detail: Option<&Detail>, ipv6: bool) -> Option<Event> {
+    fn event(
+        &mut self,
+        raw: &RawEvent,
+        detail: Option<&Detail>,
+        extra: Option<&Extra>,
+        ipv6: bool,
+    ) -> Option<Event> {
         let rule = |action| {
             let site = rule_site(&detail?.rule)?;
             let action = match (action, site.hook) {
@@ -152,7 +199,18 @@ impl Decoder {
                 queued: raw.socket_queued,
                 limit: raw.socket_limit,
             })),
-            kind::DROP => Event::Drop(Box::new(self.drop(raw, detail?))),
+            kind::DROP => {
+                let drop = self.drop(raw, detail?, extra);
+                // The actions have told already, and better.
+                let is_told = self.sees_switch && drop.is(DropReason::SwitchLastAction);
+                (!is_told).then(|| Event::Drop(Box::new(drop)))?
+            }
+            kind::XDP_REDIRECT => Event::XdpRedirect,
+            kind::SWITCH => Event::Switch(Box::new(switch::pass(extra?, &self.modules))),
+            kind::UPCALL => Event::Switch(Box::new(switch::upcall(extra?))),
+            kind::ENCRYPT => Event::Encrypt,
+            kind::READ => Event::Read(Box::new(extra::reading(raw, extra?, &mut self.programs))),
+            kind::FUNCTION => Event::Function(self.symbols.name(detail?.frames[0])),
             kind::TRACK => Event::Track,
             kind::CLASH => Event::Clash,
             kind::HELD => Event::Held,
@@ -171,7 +229,7 @@ impl Decoder {
         })
     }
 
-    fn drop(&mut self, raw: &RawEvent, detail: &Detail) -> Drop {
+    fn drop(&mut self, raw: &RawEvent, detail: &Detail, extra: Option<&Extra>) -> Drop {
         let [function, callers @ ..] = detail.frames.map(|frame| self.symbols.name(frame));
         let is_hook = |name: &CompactString| HOOK_FRAMES.iter().any(|hook| name.starts_with(hook));
         let reason = self.drop_reasons.get(&detail.drop_reason).cloned();
@@ -179,14 +237,35 @@ impl Decoder {
         let route =
             NextHop { device: device(detail.route_index, &detail.route_name), gateway: None };
         Drop {
-            reason: (!self.drop_reasons.is_empty()).then(|| reason.unwrap_or_else(numbered)),
-            function: function.into(),
+            reason: match detail.drop_reason {
+                own_reason::WIREGUARD_SOURCE => Some(DropReason::WireguardSource),
+                own_reason::IPSEC_NO_STATE => Some(DropReason::IpsecNoState),
+                own_reason::IPSEC_INTEGRITY => Some(DropReason::IpsecIntegrity),
+                own_reason::IPSEC_REPLAY => Some(DropReason::IpsecReplay),
+                _ => (!self.drop_reasons.is_empty()).then(|| reason.unwrap_or_else(numbered)),
+            },
+            function: match detail.drop_reason {
+                own_reason::WIREGUARD_SOURCE => "wg_allowedips_lookup_src".into(),
+                _ => function.into(),
+            },
+            cilium: extra.and_then(extra::cilium),
+            stack: extra
+                .filter(|it| it.has_stack != 0)
+                .map(|it| self.stack(detail.frames[0], &it.words))
+                .unwrap_or_default(),
             caller: callers.into_iter().find(|name| !is_hook(name)).unwrap_or_default(),
             arrived_on: detail.arrived_on,
             route: (detail.route_index != 0).then_some(route),
             rule: rule_site(&detail.rule),
             tc: self.tc_site(raw, detail),
         }
+    }
+
+    /// Without the tracing machinery's own frames, which come before the one that dropped.
+    fn stack(&mut self, location: u64, frames: &[u64]) -> Vec<CompactString> {
+        let start = frames.iter().position(|&frame| frame == location).unwrap_or(0);
+        let names = frames[start..].iter().map(|&frame| self.symbols.name(frame));
+        names.filter(|name| !name.is_empty()).collect()
     }
 
     fn tc_site(&self, raw: &RawEvent, detail: &Detail) -> TcSite {

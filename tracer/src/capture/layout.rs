@@ -11,7 +11,7 @@ use super::btf::{Btf, Part};
 
 const BTF_FOLDER: &str = "/sys/kernel/btf";
 /// The modules whose types or functions the probes use.
-const MODULES: [&str; 20] = [
+const MODULES: [&str; 24] = [
     "nf_conntrack",
     "nf_tables",
     "nft_compat",
@@ -32,6 +32,10 @@ const MODULES: [&str; 20] = [
     "cls_basic",
     "act_mirred",
     "ipv6",
+    "openvswitch",
+    "wireguard",
+    "esp4",
+    "esp6",
 ];
 
 /// A module that is loaded again is another one, with another inode.
@@ -56,6 +60,12 @@ pub fn was_loaded(name: &str, known: &[Module]) -> bool {
 
 pub fn read_base() -> Result<Part, Error> {
     Part::read(&Path::new(BTF_FOLDER).join("vmlinux")).map_err(Error::NoBtf)
+}
+
+pub fn read_every_module() -> Vec<Part> {
+    let files = std::fs::read_dir(BTF_FOLDER).into_iter().flatten().flatten();
+    let modules = files.filter(|file| file.file_name() != "vmlinux");
+    modules.filter_map(|file| Part::read(&file.path()).ok()).collect()
 }
 
 /// A module that has just been unloaded is left out.
@@ -83,6 +93,13 @@ pub fn core(btf: &Btf, by_cookie: bool) -> Result<Layout, Error> {
     positions.sort_unstable();
     // Before the private data was a member, it followed the struct at an alignment of 32.
     let after_device = btf.size("net_device").map(|size| size.next_multiple_of(32));
+    // Before Linux 5.15 the hooks had the numbers of the system call.
+    let hooks =
+        [btf.enumerators("cgroup_bpf_attach_type"), btf.enumerators("bpf_attach_type")].concat();
+    let hook = |name: &str| {
+        let found = hooks.iter().find(|(known, _)| known.trim_start_matches("BPF_") == name);
+        found.map_or(ABSENT, |&(_, number)| number)
+    };
     Ok(Layout {
         skb_positions: positions[0],
         skb_positions_length: positions[3] + 8 - positions[0],
@@ -151,6 +168,19 @@ pub fn core(btf: &Btf, by_cookie: bool) -> Result<Layout, Error> {
         task_pid: required("task_struct.tgid")?,
         task_namespaces: required("task_struct.nsproxy")?,
         namespaces_net: required("nsproxy.net_ns")?,
+        skb_control: required("sk_buff.cb")?,
+        sock_socket: required("sock.sk_socket")?,
+        socket_inode: optional("socket_alloc.vfs_inode.i_ino"),
+        sock_cgroup: optional("sock.sk_cgrp_data"),
+        cgroup_programs: optional("cgroup.bpf.effective"),
+        program_items: required("bpf_prog_array.items")?,
+        program_item_size: btf.size("bpf_prog_array_item").unwrap_or(0),
+        program_details: required("bpf_prog.aux")?,
+        program_id: required("bpf_prog_aux.id")?,
+        map_name: required("bpf_map.name")?,
+        connect_hooks: ["CGROUP_INET4_CONNECT", "CGROUP_INET6_CONNECT"].map(hook),
+        send_hooks: ["CGROUP_UDP4_SENDMSG", "CGROUP_UDP6_SENDMSG"].map(hook),
+        receive_hooks: ["CGROUP_UDP4_RECVMSG", "CGROUP_UDP6_RECVMSG"].map(hook),
     })
 }
 
@@ -194,14 +224,31 @@ pub fn modules(btf: &Btf) -> ModuleLayout {
         legacy_family: offset("xt_table.af"),
         ipvs_server: offset("ip_vs_conn.daddr"),
         ipvs_server_port: offset("ip_vs_conn.dport"),
+        switch_actions: offset("sw_flow_actions.actions"),
+        switch_actions_length: offset("sw_flow_actions.actions_len"),
+        switch_port: offset("sw_flow_key.phy.in_port"),
+        switch_recirculation: offset("sw_flow_key.recirc_id"),
+        switch_nat_bit: bit("ovs_conntrack_info.nat"),
+        switch_commit_bit: bit("ovs_conntrack_info.commit"),
+        switch_zone: offset("ovs_conntrack_info.zone.id"),
+        switch_set: (btf.enumerators("ovs_action_attr").into_iter())
+            .find_map(|(name, number)| (name == "OVS_ACTION_ATTR_SET_TO_MASKED").then_some(number))
+            .unwrap_or(ABSENT),
+        wireguard_keypair: offset("packet_cb.keypair"),
+        wireguard_peer: offset("noise_keypair.entry.peer"),
+        can_encrypt: (has_esp(btf) || btf.has_function("wg_xmit")).into(),
     }
+}
+
+pub fn has_esp(btf: &Btf) -> bool {
+    btf.has_function("esp_output") || btf.has_function("esp6_output")
 }
 
 /// Their numbers differ from kernel to kernel, so only names leave this module.
 pub fn drop_reasons(btf: &Btf) -> foldhash::HashMap<u32, DropReason> {
     let bare = |name: String| name.trim_start_matches("SKB_DROP_REASON_").into();
-    btf.enumerators("skb_drop_reason")
-        .into_iter()
+    (btf.enumerators("ovs_drop_reason").into_iter())
+        .chain(btf.enumerators("skb_drop_reason"))
         .map(|(name, value)| (value, bare(name)))
         .collect()
 }

@@ -6,7 +6,10 @@ mod attached;
 mod btf;
 mod calls;
 mod clock;
+mod datapaths;
 mod decode;
+mod extra;
+mod functions;
 mod layout;
 mod loss;
 mod notes;
@@ -14,6 +17,7 @@ mod pages;
 mod preflight;
 mod probes;
 mod settings;
+mod switch;
 mod symbols;
 mod sys;
 mod tc;
@@ -32,17 +36,21 @@ use self::btf::Btf;
 use self::clock::Clock;
 use self::decode::Decoder;
 use crate::node::{Namespaces, links};
+use events::kernel::Probe;
 use events::select::Selection;
 use events::stream::{Coverage, Loss};
 use events::{Record, Timestamp};
 
 pub use attached::Attached;
 pub use preflight::check_capabilities;
+pub use probes::has_kprobes;
 
 pub const DEFAULT_RING_SIZE: u32 = 16 << 20;
 /// Events in one call of [`Capture::read`], so that ticks go on under any load.
 const BATCH: usize = 4096;
 const SURVEY_NANOS: u64 = 500_000_000;
+/// Sockets and their backends that are remembered on a node that balances at the socket.
+const BALANCED_SOCKETS: u32 = 32_768;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/svctrace.bpf.o");
 
@@ -67,6 +75,15 @@ pub enum Error {
     Load(String),
     #[error("no probe could be attached: {0}. Run with --verbose for the kernel's account")]
     NoProbe(String),
+    #[error(
+        "--probe {0} matches no function of this kernel, or of a loaded module, that has an sk_buff among \
+         its first five arguments"
+    )]
+    NoFunction(String),
+    #[error("--probe matches {0} functions, and the most is {most}. Narrow the pattern", most = functions::MOST_FUNCTIONS)]
+    TooManyFunctions(usize),
+    #[error("--probe cannot attach: {0}")]
+    CannotProbe(String),
 }
 
 impl From<MapError> for Error {
@@ -85,6 +102,9 @@ pub struct Options {
     pub ring_size: u32,
     /// Pass the kernel programs' own diagnostics to the log.
     pub verbose: bool,
+    /// The patterns of `--probe`.
+    pub functions: Vec<String>,
+    pub stacks: bool,
 }
 
 impl Default for Options {
@@ -95,6 +115,8 @@ impl Default for Options {
             slow: None,
             ring_size: DEFAULT_RING_SIZE,
             verbose: false,
+            functions: Vec::new(),
+            stacks: false,
         }
     }
 }
@@ -113,6 +135,7 @@ pub struct Capture {
     coverage: Coverage,
     /// Absent under lockdown, where no kprobe can follow a new module.
     modules: Option<Vec<layout::Module>>,
+    census: datapaths::Census,
     ready_at: u64,
     surveyed_at: u64,
 }
@@ -129,7 +152,10 @@ impl Capture {
         check_capabilities()?;
         let module_names = layout::loaded_modules();
         let (base, modules) = (layout::read_base()?, layout::read_modules(&module_names));
+        let functions = functions::Chosen::by(&options.functions, &base)?;
         let btf = Btf::new(&base, &modules);
+        let mut census = datapaths::Census::default();
+        census.update();
         let by_cookie = btf.offset("net.net_cookie").is_some() && sys::namespace_cookie().is_ok();
         let key_of = |netns: u32| match by_cookie {
             true => Some(namespaces.enter(netns, sys::namespace_cookie).ok()?.ok()? as u32),
@@ -137,7 +163,7 @@ impl Capture {
         };
         let (layout, module_layout) = (layout::core(&btf, by_cookie)?, layout::modules(&btf));
         let mut settings = settings::settings(&btf, options, namespaces.is_fenced());
-        let mut ebpf = load(&layout, &module_layout, &settings, options)?;
+        let mut ebpf = load(&layout, &module_layout, &settings, &census, options)?;
         let mut coverage = Coverage { traced: true, ..Coverage::default() };
         let mut traced = namespaces.ids();
 
@@ -147,7 +173,7 @@ impl Capture {
             traced = busiest(&namespaces).into_iter().collect();
             settings.can_read = 0;
             settings.only_netns = traced.first().copied().unwrap_or(0);
-            ebpf = load(&layout, &module_layout, &settings, options)?;
+            ebpf = load(&layout, &module_layout, &settings, &census, options)?;
         }
         if namespaces.is_fenced() {
             let mut fence = HashMap::<_, u32, u8>::try_from(map_mut(&mut ebpf, "FENCE")?)?;
@@ -166,8 +192,16 @@ impl Capture {
         let (mut probes, now) = (Vec::new(), clock::monotonic());
         if can_read {
             pages::locate(&mut ebpf, &page_origin, &mut coverage);
-            probes::attach_kprobes(&mut ebpf, &btf, &module_names, &mut probes, &mut coverage);
+            probes::attach_kprobes(
+                &mut ebpf,
+                &btf,
+                &module_names,
+                &census,
+                &mut probes,
+                &mut coverage,
+            );
         }
+        functions.attach(&mut ebpf, &mut probes, &mut coverage)?;
         let mut attachments =
             tc::Attachments::new(&mut ebpf, namespaces.clone(), plan, &mut coverage);
         let mut with_tc = HashMap::<_, u64, u8>::try_from(map_mut(&mut ebpf, "TC_DEVICES")?)?;
@@ -194,6 +228,9 @@ impl Capture {
                 snaplen: options.snaplen,
                 previous: None,
                 device_names: Default::default(),
+                programs: Default::default(),
+                early: Default::default(),
+                sees_switch: coverage.has(Probe::Switch),
             },
             _page_origin: page_origin,
             ring: take(&mut ebpf, "EVENTS")?,
@@ -208,6 +245,7 @@ impl Capture {
             clock: Clock::new(),
             coverage,
             modules: can_read.then_some(module_names),
+            census,
             ready_at: clock::monotonic(),
             surveyed_at: now,
         })
@@ -277,7 +315,8 @@ impl Capture {
 
     fn follow_modules(&mut self, probes: &mut Vec<attached::Probe>) -> Result<(), Error> {
         let loaded = layout::loaded_modules();
-        let Some(known) = self.modules.as_mut().filter(|known| **known != loaded) else {
+        let has_changed = |known: &&mut Vec<_>| self.census.update() | (**known != loaded);
+        let Some(known) = self.modules.as_mut().filter(has_changed) else {
             return Ok(());
         };
         for gone in known.iter().filter(|module| !loaded.contains(module)) {
@@ -290,7 +329,16 @@ impl Capture {
         let mut shared =
             Array::<_, ModuleLayout>::try_from(map_mut(&mut self.ebpf, ".data.modules")?)?;
         shared.set(0, self.decoder.modules, 0)?;
-        probes::attach_kprobes(&mut self.ebpf, &btf, known, probes, &mut self.coverage);
+        probes::attach_kprobes(
+            &mut self.ebpf,
+            &btf,
+            known,
+            &self.census,
+            probes,
+            &mut self.coverage,
+        );
+        self.decoder.drop_reasons = layout::drop_reasons(&btf);
+        self.decoder.sees_switch = self.coverage.has(Probe::Switch);
         drop(btf);
         drop((base, modules));
         release_free_memory();
@@ -317,10 +365,15 @@ fn load(
     layout: &Layout,
     modules: &ModuleLayout,
     settings: &Settings,
+    census: &datapaths::Census,
     options: &Options,
 ) -> Result<Ebpf, Error> {
     let log_level = if options.verbose { u8::MAX } else { 0 };
-    EbpfLoader::new()
+    let mut loader = EbpfLoader::new();
+    if census.has_socket_programs {
+        loader.map_max_entries("BALANCED", BALANCED_SOCKETS);
+    }
+    loader
         .btf(None)
         .verifier_log_level(VerifierLogLevel::DEBUG)
         .override_global("LAYOUT", layout, true)

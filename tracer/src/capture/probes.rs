@@ -8,30 +8,38 @@ use aya::programs::{FEntry, FExit, KProbe, ProgramError, RawTracePoint, SchedCla
 
 use super::attached::Probe;
 use super::btf::Btf;
+use super::datapaths::{self, Census};
 use super::layout;
 use events::stream::{Coverage, MissingProbe};
 
-const KPROBE_SOURCE: &str = "/sys/bus/event_source/devices/kprobe";
 const UDP_DELIVERY: &str = "__udp_enqueue_schedule_skb";
-const SKB: &str = "sk_buff";
+pub const SKB: &str = "sk_buff";
 const EXPRESSION: (usize, &str) = (0, "nft_expr");
 const LEGACY_TABLES: &[(&str, &str)] =
     &[("ipt_do_table", "ip_tables"), ("ip6t_do_table", "ip6_tables")];
 
-struct Kprobe {
+pub struct Kprobe {
     program: &'static str,
     /// With the module that each is in on most distributions.
     functions: &'static [(&'static str, &'static str)],
-    /// The struct that the program expects at one argument's position.
+    /// The struct that the program expects at one argument's position, or an empty name for none.
     argument: (usize, &'static str),
+    /// The program for the function's return.
+    on_return: Option<&'static str>,
 }
 
-const fn kprobe(
+pub const fn kprobe(
     program: &'static str,
     argument: (usize, &'static str),
     functions: &'static [(&'static str, &'static str)],
 ) -> Kprobe {
-    Kprobe { program, functions, argument }
+    Kprobe { program, functions, argument, on_return: None }
+}
+
+impl Kprobe {
+    pub const fn and_return(self, program: &'static str) -> Self {
+        Self { on_return: Some(program), ..self }
+    }
 }
 
 const KPROBES: &[Kprobe] = &[
@@ -126,16 +134,21 @@ pub fn attach_tracepoints(ebpf: &mut Ebpf, probes: &mut Vec<Probe>, coverage: &m
     }
 }
 
+pub fn has_kprobes() -> bool {
+    Path::new("/sys/bus/event_source/devices/kprobe").exists()
+}
+
 /// Attaches those that are not attached yet, so it can be called again when a module loads.
 /// A module that is not loaded handles no packets, and so is no gap in the coverage.
 pub fn attach_kprobes(
     ebpf: &mut Ebpf,
     btf: &Btf,
     modules: &[layout::Module],
+    census: &Census,
     probes: &mut Vec<Probe>,
     coverage: &mut Coverage,
 ) {
-    if !Path::new(KPROBE_SOURCE).exists() {
+    if !has_kprobes() {
         return miss(coverage, "kprobes", "this kernel was built without them".into());
     }
     if !coverage.is_attached(UDP_DELIVERY)
@@ -145,7 +158,7 @@ pub fn attach_kprobes(
         let why = format!("fentry and fexit cannot be used ({})", explain(&error));
         miss(coverage, "failed calls", why);
     }
-    for probe in KPROBES {
+    for probe in KPROBES.iter().chain(datapaths::kprobes(btf, census)) {
         for &(function, module) in probe.functions {
             let is_module_loaded = || layout::was_loaded(module, modules);
             if coverage.is_attached(function) || !(btf.has_function(function) || is_module_loaded())
@@ -156,23 +169,34 @@ pub fn attach_kprobes(
                 miss(coverage, function, why.into());
                 continue;
             }
-            let attach = |program: &mut KProbe| {
-                if program.fd().is_err() {
-                    program.load()?;
-                }
-                let link = program.attach(function, 0).and_then(|id| program.take_link(id))?;
-                probes.push(if aya::features().bpf_perf_link() {
-                    let link = FdLink::try_from(link).map_err(std::io::Error::other)?;
-                    let link_id = link.info().ok().map(|info| info.id());
-                    Probe { name: function, link_id, _link: Box::new(link) }
-                } else {
-                    Probe { name: function, link_id: None, _link: Box::new(link) }
-                });
-                Ok(())
+            let mut attach = |program| {
+                attach_kprobe(ebpf, program, function)
+                    .map(|probe| probes.push(Probe { name: function, ..probe }))
             };
-            note(coverage, function, find(ebpf, probe.program).and_then(attach));
+            // The return comes first, so that no entry is ever left without it.
+            let attached =
+                probe.on_return.into_iter().chain([probe.program]).try_for_each(&mut attach);
+            note(coverage, function, attached);
         }
     }
+}
+
+/// The probe has the program's name.
+pub fn attach_kprobe(
+    ebpf: &mut Ebpf,
+    name: &'static str,
+    function: &str,
+) -> Result<Probe, ProgramError> {
+    let program: &mut KProbe = find(ebpf, name)?;
+    if program.fd().is_err() {
+        program.load()?;
+    }
+    let link = program.attach(function, 0).and_then(|id| program.take_link(id))?;
+    if !aya::features().bpf_perf_link() {
+        return Ok(Probe { name, link_id: None, _link: Box::new(link) });
+    }
+    let link = FdLink::try_from(link).map_err(std::io::Error::other)?;
+    Ok(Probe { name, link_id: link.info().ok().map(|info| info.id()), _link: Box::new(link) })
 }
 
 /// aya's fentry and fexit reach only the functions outside modules. A kprobe can stand in for the first.
@@ -200,7 +224,8 @@ fn attach_trampolines(
 
 /// A kprobe dies with its module, and does not come back with it.
 pub fn forget_module(module: &str, probes: &mut Vec<Probe>, coverage: &mut Coverage) {
-    let functions = KPROBES.iter().flat_map(|probe| probe.functions);
+    let all = KPROBES.iter().chain(datapaths::IN_MODULES);
+    let functions = all.flat_map(|probe| probe.functions);
     for (function, _) in functions.filter(|(_, home)| *home == module) {
         probes.retain(|probe| probe.name != *function);
         coverage.attached.retain(|name| name != function);
@@ -213,7 +238,7 @@ fn mismatch(btf: &Btf, function: &str, (position, name): (usize, &str)) -> Optio
     }
     let starts_with_packet =
         || (btf.offset("nft_pktinfo.skb"), btf.offset("nft_pktinfo.state")) == (Some(0), Some(8));
-    let fits = btf.argument_struct(function, position) == Some(name.as_bytes())
+    let fits = btf.argument_struct(function, position).unwrap_or_default() == name.as_bytes()
         && (name != "nft_pktinfo" || starts_with_packet());
     (!fits).then_some("the function takes other arguments on this kernel")
 }

@@ -22,6 +22,7 @@ pub fn settings(btf: &Btf, options: &Options, fenced: bool) -> Settings {
         can_name_symbols: has("bpf_func_id", "BPF_FUNC_snprintf").into(),
         has_drop_reasons: has("skb_drop_reason", "SKB_DROP_REASON_NOT_SPECIFIED").into(),
         jiffies_per_second,
+        wants_stacks: options.stacks.into(),
         // A jiffy early, since each end of the wait is rounded.
         slow: options.slow.map_or(u32::MAX, |it| {
             ((it.as_secs_f64() * f64::from(jiffies_per_second)) as u32).max(2) - 1

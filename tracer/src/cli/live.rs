@@ -68,7 +68,7 @@ impl Live {
             node,
             kernel: Some(kernel),
             coverage: Coverage {
-                blind_spots: bypass::blind_spots(&namespaces),
+                blind_spots: bypass::blind_spots(&namespaces, capture.coverage()),
                 ..capture.coverage().clone()
             },
             timeout: Some(timeout),

@@ -61,7 +61,9 @@ fn is_under_nohup() -> bool {
 fn see_out(mut signals: Signals, first: i32, asked_at: Instant, aftermath: &str) {
     thread::sleep(ECHO.saturating_sub(asked_at.elapsed()));
     signals.pending().for_each(drop);
-    let mut last_writable = asked_at;
+    // Letting go can take seconds on a busy machine, which is no fault of the reader's.
+    let mut last_writable =
+        if is_full(io::stdout()) && first != SIGINT { asked_at } else { Instant::now() };
     while signals.pending().next().is_none() && last_writable.elapsed() < PATIENCE {
         if first == SIGINT || !is_full(io::stdout()) {
             last_writable = Instant::now();

@@ -30,6 +30,12 @@ pub struct Args {
     netns: Vec<String>,
     #[command(flatten)]
     until: until::Args,
+    /// Add a hop at each kernel function that matches and takes a packet; may repeat
+    #[arg(long = "probe", value_name = "GLOB")]
+    functions: Vec<String>,
+    /// Show the kernel's stack at each drop
+    #[arg(long)]
+    stack: bool,
     /// The size of the buffer between the kernel and svctrace
     #[arg(long, value_name = "BYTES", hide = true, value_parser = clap::value_parser!(u32).range(1 << 16..=1 << 30))]
     ring_size: Option<u32>,
@@ -56,6 +62,8 @@ pub fn run(args: Args) -> Result<Outcome> {
         snaplen: args.record.snaplen.unwrap_or(0),
         ring_size: args.ring_size.map_or(DEFAULT_RING_SIZE, u32::next_power_of_two),
         verbose: log::log_enabled!(log::Level::Debug),
+        functions: args.functions,
+        stacks: args.stack,
     };
     let cluster = args.api.watch(&namespaces, &options.selection)?;
     let mut live = Live::attach(

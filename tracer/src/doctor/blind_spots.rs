@@ -5,11 +5,12 @@ use super::{Note, listed};
 use events::blind_spot::Hidden;
 
 pub fn socket_balancing(node: &Survey) -> Option<Note> {
-    let names = listed(node.connect_programs.iter().map(String::as_str));
+    let names =
+        listed(node.socket_programs.iter().map(String::as_str).filter(|_| !node.has_kprobes));
     // A security agent's program on this hook only allows or denies, and cannot be told apart.
     let summary = (!names.is_empty()).then(|| {
         format!(
-            "The BPF program {names} runs when a socket connects. If it picks a Service's backend, \
+            "The BPF program {names} runs in sockets' calls, where only kprobes see it. If it picks a Service's backend, \
              no packet ever carries a Service address, and a Service without backends sends no packet at all."
         )
     })?;
@@ -20,10 +21,10 @@ pub fn socket_balancing(node: &Survey) -> Option<Note> {
 pub fn on_devices(node: &Survey) -> impl Iterator<Item = Note> {
     let spot = |name, kind: Hidden, effect: &str, advice: &str| {
         let devices = listed(node.links().filter(|link| kind.is_on(link)).map(|link| &*link.name));
-        (!devices.is_empty())
+        (!devices.is_empty() && (kind == Hidden::Xdp || !node.has_kprobes))
             .then(|| node.note(name, format!("{devices}: {effect}"), advice.into()))
     };
-    let ipsec = (node.ipsec_associations > 0).then(|| {
+    let ipsec = (node.ipsec_associations > 0 && !node.has_kprobes).then(|| {
         let summary = format!(
             "IPsec has {} security associations. An encrypted packet cannot be tied to its flow.",
             node.ipsec_associations
@@ -40,7 +41,7 @@ pub fn on_devices(node: &Survey) -> impl Iterator<Item = Note> {
         spot(
             "xdp",
             Hidden::Xdp,
-            "an XDP program runs before every probe, so what it drops or redirects is never seen.",
+            "an XDP program can send a packet back unseen, and in a card's driver also drop it unseen.",
             "Trace the sending node too; `bpftool net` lists the program",
         ),
         spot(

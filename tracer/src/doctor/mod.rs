@@ -2,6 +2,7 @@
 //! that hide part of a packet's path. These are risks, never findings: no flow proves them.
 
 mod blind_spots;
+mod datapaths;
 mod mtu;
 mod risks;
 mod survey;
@@ -36,6 +37,7 @@ impl Note {
 pub struct Checkup {
     /// The namespaces that were checked as nodes: the host's, and any other with several devices.
     pub namespaces: Vec<String>,
+    pub datapaths: std::collections::BTreeSet<&'static str>,
     pub risks: Vec<Note>,
     pub blind_spots: Vec<Note>,
     /// What could not be read, and why.
@@ -51,6 +53,7 @@ pub fn examine(namespaces: &Arc<Namespaces>) -> Checkup {
     }
     for node in &nodes {
         checkup.namespaces.push(node.namespace.name.clone());
+        checkup.datapaths.extend(datapaths::of(node));
         checkup.risks.extend(risks::all(node).chain(mtu::mismatches(node)));
         checkup.blind_spots.extend(blind_spots::on_devices(node));
     }

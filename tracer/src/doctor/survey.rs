@@ -20,6 +20,7 @@ const SETTINGS: [&str; 6] = [
     "net/netfilter/nf_conntrack_count",
     "net/netfilter/nf_conntrack_max",
 ];
+const SAMPLED_PODS: usize = 8;
 /// Only looked up, to find the default route.
 const FAR_AWAY: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(203, 0, 113, 1)),
@@ -41,7 +42,11 @@ pub struct Survey {
     pub backends: [Vec<Backend>; 2],
     pub neighbours: [NeighbourCount; 2],
     pub ipsec_associations: u32,
-    pub connect_programs: Vec<String>,
+    pub socket_programs: Vec<String>,
+    /// Those on the ingress of the uplink and of a few pods' devices.
+    pub tc_programs: Vec<String>,
+    /// With them, only XDP hides anything.
+    pub has_kprobes: bool,
 }
 
 impl Survey {
@@ -114,7 +119,17 @@ impl Survey {
 
     /// Gives what could not be read.
     fn read_privileged(&mut self, node: &mut Node, all: &Namespaces, netns: u32) -> Vec<String> {
-        self.connect_programs = bypass::connect_programs();
+        (self.socket_programs, self.has_kprobes) =
+            (bypass::socket_programs(), crate::capture::has_kprobes());
+        let devices: Vec<_> =
+            self.pod_links().take(SAMPLED_PODS).map(|link| link.index).chain(self.uplink).collect();
+        for device in devices {
+            if let Answer::TcFilters(filters) =
+                node.answer(&Query::TcFilters { netns, device, egress: false })
+            {
+                self.tc_programs.extend(filters.into_iter().filter_map(|it| it.program_name));
+            }
+        }
         let backends = [false, true].map(|ipv6| node.backends(netns, ipv6));
         let ipsec = all.enter(netns, bypass::ipsec_associations).flatten();
         let failures =

@@ -68,10 +68,14 @@ fn tables_are_a_risk_from_four_fifths_full() {
 #[test]
 fn what_hides_the_path_is_named() {
     let mut node = calico_on("ena");
-    node.connect_programs.push("cil_sock4_connect".into());
+    node.socket_programs.push("cil_sock4_connect".into());
     node.namespace.links[0].has_xdp = true;
     node.namespace
         .links
         .extend([link(5, "lxc1", "netkit", 1450), link(6, "wg0", "wireguard", 1420)]);
     assert_eq!(names(&node), ["netkit", "xdp", "encrypted-overlay", "socket-load-balancing"]);
+    node.has_kprobes = true;
+    assert_eq!(names(&node), ["xdp"]);
+    let datapaths = Vec::from_iter(super::datapaths::of(&node));
+    assert_eq!(datapaths, ["cilium", "netkit", "socket-balancing", "wireguard", "xdp"]);
 }

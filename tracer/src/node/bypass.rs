@@ -10,20 +10,21 @@ use super::modules::is_in_kernel;
 use super::processes::HOST_ROOT;
 use super::{Namespaces, links, programs};
 use events::blind_spot::{BlindSpot, Hidden};
+use events::stream::Coverage;
 use netlink::{Attributes, Netlink};
 
 // From linux/xfrm.h.
 const XFRM_MSG_GETSADINFO: u16 = 0x23;
 const XFRMA_SAD_CNT: u16 = 1;
 
-/// The programs on the root cgroup that may change the address in any `connect` call.
-pub fn connect_programs() -> Vec<String> {
+/// The programs on the root cgroup that may change the address in any socket's calls.
+pub fn socket_programs() -> Vec<String> {
     let folders = [HOST_ROOT, ""].into_iter().flat_map(|root| {
         ["/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/run/cilium/cgroupv2", "/run/calico/cgroup"]
             .map(|folder| format!("{root}{folder}"))
     });
     let attached =
-        folders.filter_map(|path| programs::on_connect(File::open(path).ok()?.as_fd()).ok());
+        folders.filter_map(|path| programs::on_sockets(File::open(path).ok()?.as_fd()).ok());
     let mut ids: Vec<u32> = attached.flatten().collect();
     ids.sort_unstable();
     ids.dedup();
@@ -41,7 +42,7 @@ pub fn ipsec_associations() -> io::Result<u32> {
 }
 
 /// Everything in these namespaces that hides part of a packet's way. What cannot be read is left out.
-pub fn blind_spots(namespaces: &Namespaces) -> Vec<BlindSpot> {
+pub fn blind_spots(namespaces: &Namespaces, coverage: &Coverage) -> Vec<BlindSpot> {
     let mut spots = Vec::new();
     for netns in namespaces.ids() {
         let links = namespaces.enter(netns, links::list).flatten().unwrap_or_default();
@@ -50,9 +51,10 @@ pub fn blind_spots(namespaces: &Namespaces) -> Vec<BlindSpot> {
             spots.push(BlindSpot { kind: Hidden::Ipsec, netns, names: Vec::new() });
         }
     }
-    let names = connect_programs();
+    let names = socket_programs();
     if !names.is_empty() {
         spots.push(BlindSpot { kind: Hidden::SocketLoadBalancing, netns: 0, names });
     }
+    spots.retain(|spot| spot.kind.remains_with(coverage));
     spots
 }

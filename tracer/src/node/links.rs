@@ -2,6 +2,7 @@
 
 use std::io;
 
+use events::datapath::{Program, Xdp};
 use events::kernel::LinkKind;
 use ipnet::IpNet;
 
@@ -14,6 +15,8 @@ const ADDRESS_HEADER: usize = 8;
 
 // From linux/if_link.h and linux/if_tunnel.h.
 const IFLA_XDP_ATTACHED: u16 = 2;
+const IFLA_XDP_PROG_ID: u16 = 4;
+const XDP_ATTACHED_SKB: u8 = 2;
 const IFLA_BRPORT_MODE: u16 = 4;
 const IFLA_BR_NF_CALL_IPTABLES: u16 = 36;
 const IFLA_BR_NF_CALL_IP6TABLES: u16 = 37;
@@ -91,9 +94,16 @@ pub fn link(payload: &[u8]) -> Link {
         calls_ip6tables: bridge_flag(IFLA_BR_NF_CALL_IP6TABLES),
         tunnel: tunnel(&kind, data),
         has_xdp: is_set(attributes.nested(libc::IFLA_XDP), IFLA_XDP_ATTACHED),
+        xdp: xdp(attributes.nested(libc::IFLA_XDP)),
         peer: attributes.u32(libc::IFLA_LINK).zip(attributes.u32(libc::IFLA_LINK_NETNSID)),
         kind,
     }
+}
+
+fn xdp(attributes: Attributes) -> Option<Xdp> {
+    let id = attributes.u32(IFLA_XDP_PROG_ID)?;
+    let program = Program { id, name: super::programs::name(id) };
+    Some(Xdp { program, is_generic: attributes.u8(IFLA_XDP_ATTACHED) == Some(XDP_ATTACHED_SKB) })
 }
 
 fn is_set(attributes: Attributes, kind: u16) -> bool {

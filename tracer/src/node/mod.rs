@@ -5,6 +5,7 @@ pub mod bypass;
 mod ethtool;
 mod holders;
 pub mod links;
+pub mod loaded;
 mod modules;
 mod namespaces;
 mod neighbours;
@@ -22,6 +23,7 @@ mod sysctl;
 pub(crate) mod tc;
 #[cfg(test)]
 mod tests;
+mod wireguard;
 
 use std::io;
 use std::sync::Arc;
@@ -97,6 +99,13 @@ impl Node {
             }
             Query::IpvsConnections { netns, client } => {
                 Answer::IpvsConnections(self.inside(netns, || netfilter::ipvs_connections(client))?)
+            }
+            Query::WireguardPeers { netns, device } => {
+                Answer::WireguardPeers(self.inside(netns, || wireguard::peers(device))?)
+            }
+            Query::SocketTarget { netns, socket } => {
+                let cookie = self.inside(netns, || sockets::udp_cookie(socket))?;
+                Answer::SocketTarget(cookie.and_then(|it| loaded::cilium_service(it, socket.dst)))
             }
             Query::Qdiscs { netns, device } => {
                 Answer::Qdiscs(self.inside(netns, || qdiscs::of(device))?)

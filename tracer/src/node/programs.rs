@@ -11,13 +11,18 @@ use super::rtnetlink::u32_at;
 use events::text::c_string;
 
 // From linux/bpf.h.
+const PROG_GET_NEXT_ID: u32 = 11;
+const MAP_GET_NEXT_ID: u32 = 12;
 const PROG_GET_FD_BY_ID: u32 = 13;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const PROG_QUERY: u32 = 16;
 const BTF_GET_FD_BY_ID: u32 = 19;
 const TCX_INGRESS: u32 = 46;
 const TCX_EGRESS: u32 = 47;
-const CGROUP_INET4_CONNECT: u32 = 10;
+const NETKIT_PRIMARY: u32 = 54;
+const NETKIT_PEER: u32 = 55;
+/// connect, sendmsg, recvmsg and getpeername, each for IPv4 and IPv6.
+const SOCKET_HOOKS: [u32; 8] = [10, 11, 14, 15, 19, 20, 29, 30];
 /// The kernel allows no more on one hook.
 const MAX_PROGRAMS: usize = 64;
 
@@ -36,9 +41,39 @@ pub fn on_tcx(device: u32, egress: bool) -> io::Result<Vec<u32>> {
     }
 }
 
-/// The ids of the programs that may change the address of a cgroup's `connect` calls.
-pub fn on_connect(cgroup: BorrowedFd) -> io::Result<Vec<u32>> {
-    Ok(attached(cgroup.as_raw_fd().cast_unsigned(), CGROUP_INET4_CONNECT)?)
+/// The same for a netkit pair, by its primary: for what that sends, or for what its peer does.
+pub fn on_netkit(device: u32, egress: bool) -> Vec<u32> {
+    // Any other device, and an older kernel, refuse the question.
+    attached(device, if egress { NETKIT_PRIMARY } else { NETKIT_PEER }).unwrap_or_default()
+}
+
+/// The ids of the programs that may change an address in the calls of a cgroup's sockets.
+pub fn on_sockets(cgroup: BorrowedFd) -> io::Result<Vec<u32>> {
+    let on_hook = |hook| attached(cgroup.as_raw_fd().cast_unsigned(), hook);
+    Ok(SOCKET_HOOKS.into_iter().map(on_hook).collect::<Result<Vec<_>, _>>()?.concat())
+}
+
+pub fn next_program(after: u32) -> Option<u32> {
+    next_id(PROG_GET_NEXT_ID, after)
+}
+
+pub fn next_map(after: u32) -> Option<u32> {
+    next_id(MAP_GET_NEXT_ID, after)
+}
+
+fn next_id(command: u32, after: u32) -> Option<u32> {
+    let mut request = [pair(after, 0), 0];
+    // SAFETY: there is no pointer.
+    unsafe { bpf(command, &mut request) }.ok()?;
+    Some(u32_at(cast_slice(&request), 4))
+}
+
+/// Its `enum bpf_prog_type`.
+pub fn program_type(id: u32) -> Option<u32> {
+    let mut info = [0];
+    // SAFETY: there is no pointer.
+    unsafe { describe(&open(PROG_GET_FD_BY_ID, id)?, &mut info) }?;
+    Some(u32_at(cast_slice(&info), 0))
 }
 
 fn attached(target: u32, hook: u32) -> nix::Result<Vec<u32>> {

@@ -29,13 +29,17 @@ const TCA_ACTION_PARMS: u16 = 2;
 
 /// In the order in which they run.
 pub fn filters(device: u32, egress: bool) -> io::Result<Vec<TcFilter>> {
-    let tcx = programs::on_tcx(device, egress)?.into_iter().map(|id| TcFilter {
-        kind: "tcx".into(),
-        program_id: Some(id),
-        program_name: programs::name(id),
-        ..TcFilter::default()
-    });
-    let mut filters: Vec<TcFilter> = tcx.collect();
+    let program = |kind: &'static str| {
+        move |id| TcFilter {
+            kind: kind.into(),
+            program_id: Some(id),
+            program_name: programs::name(id),
+            ..TcFilter::default()
+        }
+    };
+    let netkit = programs::on_netkit(device, egress).into_iter().map(program("netkit"));
+    let tcx = programs::on_tcx(device, egress)?.into_iter().map(program("tcx"));
+    let mut filters: Vec<TcFilter> = netkit.chain(tcx).collect();
     let mut netlink = rtnetlink::open()?;
     // An `ingress` qdisc answers for egress too, with its ingress filters.
     if !egress || clsact_devices(&mut netlink)?.contains(&device) {

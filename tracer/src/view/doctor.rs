@@ -33,8 +33,11 @@ impl Account {
         let line = |out: &mut dyn Write, style, label: &str, text: &str| {
             page.wrap(out, &page.paint(style, format_args!("{label:INDENT$}")), INDENT, text)
         };
-        let Checkup { namespaces, risks, blind_spots, unchecked } = &self.checkup;
+        let Checkup { namespaces, datapaths, risks, blind_spots, unchecked } = &self.checkup;
         line(out, BOLD, "Node", &format!("{}, Linux {}", self.node, self.kernel))?;
+        if !datapaths.is_empty() {
+            line(out, BOLD, "Datapath", &Vec::from_iter(datapaths.iter().copied()).join(", "))?;
+        }
         line(out, BOLD, "Coverage", &self.coverage_in_brief())?;
         for gap in &self.coverage.missing {
             let text = format!("{}: {}. {}", gap.probe, gap.why, effect_of_missing(&gap.probe));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use crate::explain::Limit;
-use crate::locate::Outcome;
+use crate::locate::{BreakKind, Outcome};
 use crate::report::Verdict;
 use crate::track::flow::Flow;
 use crate::track::trip::{Role, Sighting, Trip};
@@ -48,6 +48,8 @@ impl Losses {
     /// since shedding cuts off only a flow's beginning, so does a success after that.
     pub fn discount(&self, flow: &Flow, outcome: &mut Outcome) {
         let is_in_doubt = match outcome.trouble {
+            // With sightings missing, a packet and its repeat look like one slow packet.
+            Some(trouble) if trouble.kind == BreakKind::Slow => self.lost.touch(flow),
             Some(trouble) if trouble.kind.is_observed() => false,
             None if outcome.verdict == Verdict::Ok => self.lost.touch(flow),
             _ => self.lost.touch(flow) || self.shed.touch(flow),

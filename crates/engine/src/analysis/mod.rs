@@ -22,13 +22,13 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use self::overload::MOST_FLOWS;
-use crate::explain::{Cause, FactStore, History, NodeRecord, Nodes, causes};
+use crate::explain::{Cause, FactStore, History, NodeRecord, Nodes, causes, rule_query};
 use crate::locate::BreakKind;
 use crate::locate::{Clock, SETTLE};
 use crate::report::{Finding, Label, Report};
 use crate::track::flow::{Flow, FlowId};
 use crate::track::trip::{Role, Sighting};
-use crate::track::{Selector, Tracker};
+use crate::track::{Seals, Selector, Tracker};
 use events::select::Selection;
 use events::{Entry, NodeId, Observation, Packet, Query, Record, Timestamp};
 
@@ -141,6 +141,7 @@ pub struct Analysis {
     /// By when the API has given its first answers, if it ever does.
     api_ready_at: Timestamp,
     tracker: Tracker,
+    seals: Seals,
     states: HashMap<FlowId, FlowState>,
     due: HashMap<NodeId, BinaryHeap<Reverse<(Timestamp, FlowId)>>>,
     nodes: Nodes,
@@ -170,6 +171,7 @@ impl Analysis {
             api_ready_at: Timestamp::default(),
             options,
             tracker: Tracker::default(),
+            seals: Seals::default(),
             states: HashMap::default(),
             due: HashMap::default(),
             nodes: Nodes::new(),
@@ -293,7 +295,23 @@ impl Analysis {
     }
 
     fn observe(&mut self, sighting: Sighting) -> Option<Placement> {
+        let sighting = self.seals.open(sighting);
+        if sighting.is_opaque() && sighting.drop().is_some() {
+            // The node that sent it may know what it carried, and will then want the rule.
+            rule_query(&sighting)
+                .into_iter()
+                .for_each(|query| self.queries.ask((sighting.node, query)));
+            self.history.note_opaque_drop(&sighting);
+        }
+        let early_drop = self.seals.take_early_drop(&sighting);
+        let placement = self.place(sighting);
+        early_drop.and_then(|drop| self.observe(drop));
+        placement
+    }
+
+    fn place(&mut self, sighting: Sighting) -> Option<Placement> {
         let (node, time, is_plain) = (sighting.node, sighting.time, sighting.is_plain());
+        let is_balanced = sighting.balancing().is_some();
         if let Some(placement) = self.backlog.take(&sighting) {
             return Some(placement);
         }
@@ -307,7 +325,8 @@ impl Analysis {
             record.answered_ports.insert((flow.protocol, flow.asked().dst.port()));
         }
         for &id in [placed.flow].iter().chain(&placed.questions) {
-            let is_open = self.stir(id, node, time, placed.has_new_addresses).is_some();
+            let is_open =
+                self.stir(id, node, time, placed.has_new_addresses || is_balanced).is_some();
             if is_open && placed.role == Role::Request {
                 self.link(id);
             }

@@ -22,6 +22,8 @@ pub struct Group {
     pub protocol: Protocol,
     pub target: SocketAddr,
     pub backend: Option<SocketAddr>,
+    /// The target, unless a cgroup program put another in its place.
+    sent_to: SocketAddr,
     pub kind: BreakKind,
     pub description: &'static Cause,
     origin: Place,
@@ -97,14 +99,15 @@ impl Stub {
             _ if locate::is_answered(flow) || !flow.has_opening() => return None,
             _ => (request.tcp().map_or(0, |syn| syn.seq), flow.began()),
         };
-        let (last, backend) = (trip.last(), flow.backend());
+        let (last, backend) = (trip.last(), flow.server());
         let end = last.drop().map(|drop| (&drop.reason, &drop.function, &drop.rule));
         let way = [origin, last].map(|at| (at.place(), at.seen.device.index, at.is_transmit()));
-        let whom = (flow.protocol, by_client.then_some(asked.src.ip()), asked.dst, backend);
+        let whom = (flow.protocol, by_client.then_some(asked.src.ip()), flow.target(), backend);
         let group = Group {
             key: hash((whom, way, end, trip.role, kind)),
             protocol: flow.protocol,
-            target: asked.dst,
+            target: flow.target(),
+            sent_to: asked.dst,
             backend,
             kind,
             description: description(kind, last.drop()),
@@ -183,7 +186,7 @@ impl Stub {
 
     fn hear(&mut self, at: &Sighting) {
         let after = at.time - self.began;
-        let is_to_client = at.tuple() == Tuple { src: self.group.target, dst: self.client };
+        let is_to_client = at.tuple() == Tuple { src: self.group.sent_to, dst: self.client };
         let is_spare =
             at.is_tidying() || at.is_icmp_arrival() || at.is_drop_for(DropReason::OtherHost);
         let is_error = at.packet.dns().is_some_and(|dns| self.group.is_dns && dns.is_error());
@@ -191,6 +194,9 @@ impl Stub {
         self.fate = match (self.fate, at.drop()) {
             (Fate::Answered(first), _) if after.saturating_sub(first) > SETTLE => return,
             _ if is_spare => return,
+            _ if at.reading().is_some_and(|it| !it.connected && it.source != self.group.target) => {
+                failed(BreakKind::WrongSource)
+            }
             (_, Some(drop)) if drop.is_no_socket() && is_to_client && after < FELT => return,
             (_, Some(drop)) if drop.is_no_socket() && is_to_client => failed(BreakKind::Late),
             (_, Some(_)) if self.group.kind.is_observed() => Fate::Silent,

@@ -222,9 +222,18 @@ impl<'a> Case<'a> {
         }
     }
 
+    /// Under lockdown a sighting has only its device's index.
+    pub fn device<'b>(&'b self, at: &'b Sighting) -> &'b str {
+        let link = || self.facts.store.namespace(at.place())?.link(at.seen.device.index);
+        match &*at.seen.device.name {
+            "" => link().map_or("", |it| &it.name),
+            name => name,
+        }
+    }
+
     /// Such as "on veth3 in node node-1".
     pub fn at(&self, sighting: &Sighting) -> String {
-        match &*sighting.seen.device.name {
+        match self.device(sighting) {
             "" => format!("in {}", self.place(sighting.place())),
             device => format!("on {device} in {}", self.place(sighting.place())),
         }

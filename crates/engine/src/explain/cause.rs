@@ -37,6 +37,11 @@ impl Cause {
             || theirs.effect_of.iter().any(|it| *it == self || self.leads_to(it))
     }
 
+    /// It takes in another cause's finding, which holds without it.
+    pub fn frames(&self) -> bool {
+        self.acts.part == Part::Frames
+    }
+
     /// It says where the flow broke, and does not know why.
     pub fn only_describes(&self) -> bool {
         self.acts.part == Part::Describes

@@ -50,6 +50,10 @@ fn subject(query: &Query) -> (&'static str, String) {
         Query::TunnelPeers { .. } | Query::Forwarding { .. } => {
             ("the forwarding entries", "bridge fdb".into())
         }
+        Query::WireguardPeers { .. } => ("WireGuard's peers", "wg show".into()),
+        Query::SocketTarget { .. } => {
+            ("what a socket asked for", "cilium-dbg bpf socknat list".into())
+        }
         Query::Qdiscs { .. } => ("the queues", "tc -s qdisc".into()),
         Query::TcFilters { .. } => ("the tc programs", "bpftool net".into()),
         Query::Sockets { .. } | Query::SocketsMeanwhile { .. } | Query::PortUse { .. } => {

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use crate::locate;
 use crate::track::flow::{Flow, FlowId};
-use crate::track::trip::{Place, Sighting, Trip};
+use crate::track::trip::{Place, Role, Sighting, Trip};
 use events::packet::{Dns, Question};
 use events::{NodeId, Protocol, Timestamp, Tuple};
 
@@ -122,6 +122,8 @@ pub fn question_hash(flow: &Flow) -> Option<u64> {
     })
 }
 
+const MOST_OPAQUE_DROPS: usize = 256;
+
 /// Healthy flows are kept apart, so that a flood of them cannot push the others out.
 #[derive(Default)]
 pub struct History {
@@ -134,6 +136,8 @@ pub struct History {
     quiet: HashMap<u64, Timestamp>,
     /// The targets that have answered a connection's first data.
     answering: foldhash::HashSet<SocketAddr>,
+    /// The latest drops of encrypted packets whose flows are not known.
+    opaque_drops: VecDeque<Trip>,
 }
 
 /// In the order in which they began.
@@ -171,6 +175,16 @@ impl Shelf {
 }
 
 impl History {
+    pub fn note_opaque_drop(&mut self, at: &Sighting) {
+        self.opaque_drops.drain(..self.opaque_drops.len().saturating_sub(MOST_OPAQUE_DROPS));
+        self.opaque_drops.push_back(Trip::new(Role::Request, 0, at.clone()));
+    }
+
+    /// Each is a trip of one sighting.
+    pub fn opaque_drops(&self) -> impl DoubleEndedIterator<Item = &Trip> {
+        self.opaque_drops.iter()
+    }
+
     /// A flow may be noted twice: when it is new, and when it has been answered.
     pub fn note(&mut self, summary: FlowSummary, flow: &Flow) {
         if !summary.was_answered || summary.answer.is_some_and(|it| it.is_error() || it.truncated) {

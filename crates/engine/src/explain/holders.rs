@@ -116,7 +116,11 @@ impl<'a> Case<'a> {
         use DropReason::{
             IcmpChecksum, ReceiveBuffer, ReversePath, TcpChecksum, TooBig, UdpChecksum,
         };
-        let is_deliberate = drop.is_netfilter() || drop.is_tc() || drop.is_in(Subsystem::Enqueue);
+        let is_deliberate = drop.is_netfilter()
+            || drop.is_tc()
+            || drop.is_in(Subsystem::Enqueue)
+            || drop.is_in(Subsystem::Xdp)
+            || drop.is_by_encryption();
         let is_about_packet = matches!(
             drop.reason,
             Some(TcpChecksum | UdpChecksum | IcmpChecksum | TooBig | ReceiveBuffer | ReversePath)

@@ -1,11 +1,11 @@
 //! What the trace could not see, where that bears on a finding.
 
-use events::NodeId;
 use events::blind_spot::{BlindSpot, Hidden};
-use events::kernel::Probe;
+use events::kernel::{DropReason, Probe};
+use events::{Event, NodeId};
 
 use super::Cause;
-use super::case::Case;
+use super::case::{Case, list};
 use crate::locate::BreakKind;
 use crate::track::trip::Place;
 
@@ -41,7 +41,7 @@ pub fn of(case: &Case, root: &Cause) -> Vec<Limit> {
         let check = (root.only_describes() || !is_about_content).then_some("trace on the node");
         limits.push(Limit { words: PLAIN_CAPTURE.into(), check });
     } else {
-        limits.extend(unseen_drops(case));
+        limits.extend(unseen_drops(case).into_iter().chain(unseen_arrival(case)));
         limits.extend(bearing_blind_spots(case).into_iter().take(MOST_NAMED));
     }
     limits.extend(case.losses.iter().cloned());
@@ -69,10 +69,42 @@ fn unseen_drops(case: &Case) -> Option<Limit> {
     })
 }
 
+fn unseen_arrival(case: &Case) -> Option<Limit> {
+    let is_sealed = case.last().packet.seal.is_some() && case.kind == BreakKind::Unanswered;
+    is_sealed.then(|| Limit {
+        words: "its peer may have got the encrypted packet, which is recorded there only if it is seen to be dropped".into(),
+        check: Some("capture the encrypted packets on the peer's uplink"),
+    })
+}
+
+fn xdp(case: &Case, place: Place, spot: &BlindSpot) -> Limit {
+    let links = case.facts.store.namespace(place).into_iter().flat_map(|it| &it.links);
+    let mut programs: Vec<_> =
+        links.filter_map(|link| Some(link.xdp.as_ref()?.program.to_string())).collect();
+    programs.dedup();
+    let running = if programs.is_empty() {
+        String::new()
+    } else {
+        format!(", which runs {},", list(programs))
+    };
+    Limit {
+        words: format!(
+            "{spot} in {}{running} can drop or divert packets unseen",
+            case.place(place)
+        ),
+        check: Some("ask whatever loaded it, which `bpftool net` names"),
+    }
+}
+
 /// Those that could explain the break come first.
 fn bearing_blind_spots(case: &Case) -> Vec<Limit> {
     let has_vanished = matches!(case.kind, BreakKind::Unanswered | BreakKind::Incomplete)
         && !case.last().is_delivery();
+    let is_stray = [DropReason::OtherHost, DropReason::NotForThisHost]
+        .into_iter()
+        .any(|it| case.last().is_drop_for(it));
+    let may_be_diverted =
+        is_stray && case.trip.find(|event| *event == Event::XdpRedirect).is_none();
     let bearing = blind_spots(case).into_iter().filter_map(|(node, spot)| {
         let place = Place { node, netns: spot.netns };
         let mut there = case.flow.sightings().filter(|at| at.place() == place);
@@ -84,9 +116,10 @@ fn bearing_blind_spots(case: &Case) -> Vec<Limit> {
                 );
                 return is_affected.then_some(Limit { words, check: None });
             }
+            Hidden::Xdp if may_be_diverted => return Some(xdp(case, place, &spot)),
             _ if !has_vanished => return None,
             // It acts before the packet is seen on its device, or even in its namespace.
-            Hidden::Xdp => ("drop or divert packets unseen", "ask whatever loaded it, which `bpftool net` names"),
+            Hidden::Xdp => return Some(xdp(case, place, &spot)),
             Hidden::Ipsec => there.next().map(|_| {
                 ("encrypt a packet, which the trace then loses", "watch /proc/net/xfrm_stat")
             })?,
@@ -121,5 +154,8 @@ fn blind_spots(case: &Case) -> Vec<(NodeId, BlindSpot)> {
     let since = store.namespaces().flat_map(|(place, namespace)| {
         BlindSpot::among(place.netns, &namespace.links).map(move |spot| (place.node, spot))
     });
-    at_start.chain(since).collect()
+    let remains = |(node, spot): &(NodeId, BlindSpot)| {
+        case.nodes.get(node).is_none_or(|it| spot.kind.remains_with(&it.start.coverage))
+    };
+    at_start.chain(since).filter(remains).collect()
 }

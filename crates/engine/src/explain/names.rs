@@ -1,14 +1,17 @@
 //! The names of a flow's ends, and the rule that translated it.
 
 use super::facts::Facts;
-use super::rules;
+use super::{programs, rules};
 use crate::track::flow::Flow;
 use crate::track::trip::{Place, Sighting};
 use events::cluster::Holder;
 use events::entrance::Entrance;
 use events::link::Namespace;
 use events::rule::{Rule, ServicePort};
-use events::{Answer, Protocol, Query, Tuple};
+use events::{Answer, Protocol, Query};
+
+/// A flow's later packets go the same way.
+const ATTRIBUTED_TRIPS: usize = 4;
 
 #[derive(Default)]
 pub struct Names<'a> {
@@ -18,6 +21,8 @@ pub struct Names<'a> {
     /// `namespace/name:port`, from the API or else from the rules.
     pub service_name: Option<&'a str>,
     pub dnat_rule: Option<(&'a Rule, &'a Entrance)>,
+    /// The programs behind each rewrite, by when its result was first seen.
+    pub rewriters: Vec<(events::Timestamp, String)>,
 }
 
 impl<'a> Names<'a> {
@@ -26,7 +31,26 @@ impl<'a> Names<'a> {
         let mut names = Self::from_node(flow, facts, is_troubled);
         names.service_name = names.service.and_then(|port| port.name.as_deref());
         names.add_from_api(flow, facts);
+        names.add_rewriters(flow, facts);
         names
+    }
+
+    fn add_rewriters(&mut self, flow: &Flow, facts: &Facts<'a>) {
+        let filters = |at: &Sighting, egress| match facts.recent(
+            at.node,
+            programs::filters_query(at, egress),
+            |_| true,
+        )? {
+            Answer::TcFilters(filters) => Some(&filters[..]),
+            _ => None,
+        };
+        let trips = flow.trips.iter().take(ATTRIBUTED_TRIPS).filter(|it| !it.first().is_plain());
+        for rewrite in trips.flat_map(|trip| trip.rewrites()).filter(|it| it.is_at_device()) {
+            let suspects = programs::rewriters(rewrite, filters);
+            self.rewriters.extend(
+                (!suspects.is_empty()).then(|| (rewrite.after.time, programs::either(&suspects))),
+            );
+        }
     }
 
     /// A pod that the node itself has named keeps that name.
@@ -40,14 +64,14 @@ impl<'a> Names<'a> {
             Some(Holder::Pod(name) | Holder::Node(name)) => Some(name.as_str()),
             Some(Holder::Service(_)) | None => own,
         };
-        let Tuple { src, dst } = flow.asked();
+        let (src, dst) = (flow.asked().src, flow.target());
         let target = holder(dst.ip(), Some((flow.protocol, dst.port())));
         if let Some(Holder::Service(name)) = target {
             self.service_name = Some(name);
         }
         self.client = prefer(self.client, holder(src.ip(), None));
         self.backend =
-            prefer(self.backend, flow.backend().map_or(target, |to| holder(to.ip(), None)));
+            prefer(self.backend, flow.server().map_or(target, |to| holder(to.ip(), None)));
     }
 
     fn from_node(flow: &Flow, facts: &Facts<'a>, is_troubled: bool) -> Self {

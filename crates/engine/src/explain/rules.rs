@@ -48,10 +48,10 @@ fn query(at: &Sighting, action: Action, site: Option<&RuleSite>) -> RuleQuery {
         site: site.cloned(),
         hooks: site.and_then(|site| site.hook).into_iter().collect(),
         protocol: if is_outer { Protocol::Udp } else { at.packet.protocol },
-        protocol_number: at
-            .tunnel()
-            .filter(|tunnel| tunnel.kind == TunnelKind::Ipip)
-            .map(|_| if at.tuple().src.is_ipv6() { 41 } else { 4 }),
+        protocol_number: match at.tunnel().map(|tunnel| tunnel.kind) {
+            Some(TunnelKind::Ipip) => Some(if at.tuple().src.is_ipv6() { 41 } else { 4 }),
+            _ => (at.packet.seal.is_some() && at.outer_tuple().dst.port() == 0).then_some(50),
+        },
         tuple: at.outer_tuple(),
         tcp_flags: at.packet.tcp().filter(|_| !is_outer).map(|tcp| tcp.flags),
         icmp_type: icmp_type.filter(|_| !is_outer),
@@ -117,13 +117,21 @@ pub fn behind_drop<'a>(case: &Case<'a>, trip: &Trip) -> Option<&'a RuleSearch> {
     if let Some((at, site)) = hit(trip, at, Action::Reject) {
         return ask!(case, at.place(), Rule(Box::new(query(at, Action::Reject, Some(site)))));
     }
+    let asked = query_by_site(at, drop).or_else(|| query_by_route(case, at, drop, Action::Drop))?;
+    ask!(case, at.place(), Rule(Box::new(asked)))
+}
+
+fn query_by_site(at: &Sighting, drop: &Drop) -> Option<RuleQuery> {
     // A site on another hook is left over from earlier in the packet's way.
     let is_on_way = |hook| hooks_of(at, drop).contains(&hook);
-    let asked = match drop.rule.as_ref().filter(|site| site.hook.is_some_and(is_on_way)) {
-        Some(site) => query(at, Action::Drop, Some(site)),
-        None => query_by_route(case, at, drop, Action::Drop)?,
-    };
-    ask!(case, at.place(), Rule(Box::new(asked)))
+    let site = drop.rule.as_ref().filter(|site| site.hook.is_some_and(is_on_way))?;
+    Some(query(at, Action::Drop, Some(site)))
+}
+
+/// What [`behind_drop`] will ask of this drop, where the kernel has said which table made it.
+pub fn rule_query(at: &Sighting) -> Option<events::Query> {
+    let drop = at.drop().filter(|drop| drop.is_netfilter())?;
+    Some(events::Query::Rule(Box::new(query_by_site(at, drop)?)))
 }
 
 /// The rules that can have tried to pass the packet on, to a queue, a proxy or an address, when it
@@ -142,9 +150,10 @@ pub fn behind_wait<'a>(
     let namespace = case.namespace(came.place())?;
     let name =
         |at: &Sighting| namespace.ip_link(at.seen.device.index).map(|it| it.name.as_str().into());
-    let hooks = match went.is_transmit() {
-        true => vec![Hook::Prerouting, Hook::Forward, Hook::Postrouting],
-        false => vec![Hook::Prerouting, Hook::Input],
+    let hooks = match went.seen.event {
+        Event::Transmit | Event::Held => vec![Hook::Prerouting, Hook::Forward, Hook::Postrouting],
+        Event::Deliver(_) => vec![Hook::Prerouting, Hook::Input],
+        _ => vec![Hook::Prerouting, Hook::Input, Hook::Forward, Hook::Postrouting],
     };
     let asked =
         RuleQuery { hooks, input: name(came), mark: None, ..query(went, Action::Queue, None) };

@@ -64,7 +64,7 @@ impl Rulings {
 
     pub fn into_finding(mut self, case: &Case) -> Option<Finding> {
         let named = self.root()?;
-        let frame = (named.acts.part == Part::Frames).then(|| self.take(named)).flatten();
+        let frame = named.frames().then(|| self.take(named)).flatten();
         let root = self.root()?;
         let (explanation, gap) = self.take(root)?;
         let is_observed = explanation.observed_at().is_some();

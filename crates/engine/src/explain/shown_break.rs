@@ -9,13 +9,14 @@ impl Case<'_> {
     /// What makes any finding stand alone.
     pub fn flow_in_words(&self) -> String {
         let asked = self.flow.asked();
-        let backend = self.flow.backend().map(|it| format!(", translated to {}", self.address(it)));
+        let backend = self.flow.server().map(|it| format!(", translated to {}", self.address(it)));
+        let by = self.flow.balancing().map(|it| format!(" {}", super::programs::at_socket(it)));
         format!(
             "the flow is {} {} → {}{}, first seen {}",
             self.flow.protocol,
             self.address(asked.src),
-            self.address(asked.dst),
-            backend.unwrap_or_default(),
+            self.address(self.flow.target()),
+            backend.unwrap_or_default() + &by.unwrap_or_default(),
             self.at(self.flow.origin()),
         )
     }
@@ -30,7 +31,8 @@ impl Case<'_> {
             BreakKind::WrongSource => {
                 let nat = self.flow.translated_at().map(Sighting::place);
                 let mut sent = self.trip.path().filter(|at| at.is_transmit());
-                let bad = sent.rfind(|at| Some(at.place()) == nat).unwrap_or(self.last());
+                let read = self.trip.reading().map(|(at, _)| at);
+                let bad = read.or(sent.rfind(|at| Some(at.place()) == nat)).unwrap_or(self.last());
                 (before(bad), Some(bad))
             }
             BreakKind::Corrupt => {

@@ -7,13 +7,13 @@ use events::kernel::LinkKind;
 use super::case::{Nodes, outer};
 use super::facts::FactStore;
 use super::names::Names;
-use super::reasons;
+use super::{programs, reasons};
 use crate::locate::{Break, BreakKind};
 use crate::report::{Step, StepKind};
 use crate::track::flow::Flow;
 use crate::track::trip::{Role, Sighting, Trip};
 use events::observation::{ChecksumState, ConntrackState, Tracking};
-use events::packet::{Body, Tcp, rcode_name};
+use events::packet::{Body, Seal, Tcp, rcode_name};
 use events::rule::Action;
 use events::talk::Http;
 use events::{Event, Tuple};
@@ -44,6 +44,22 @@ impl Timeline<'_> {
         let from = steps.len();
         for at in trip.path() {
             let step = |event, detail: String| self.step(number, trip, at, event, detail);
+            if let Some(balancing) =
+                self.flow.balancing().filter(|_| number == 0 && previous.is_none())
+            {
+                let detail =
+                    format!("to {}, {}", self.flow.asked().dst, programs::at_socket(balancing));
+                let call = Step {
+                    dst: balancing.asked,
+                    ..step(StepKind::Call, programs::call_name(balancing.call).into())
+                };
+                let both = [call, step(StepKind::Dnat, detail)];
+                steps.extend(both.map(|it| Step {
+                    device: CompactString::default(),
+                    device_kind: LinkKind::default(),
+                    ..it
+                }));
+            }
             let as_sent = || match at.conntrack()? {
                 entry if !entry.is_reply && trip.is(Role::Request) => Some(entry.original),
                 entry if entry.is_reply && trip.is(Role::Reply) => Some(entry.reply),
@@ -75,8 +91,25 @@ impl Timeline<'_> {
         {
             self.add_translations(steps, number, at, at.tuple(), Tuple { dst, ..at.tuple() });
         }
+        self.add_functions(steps, from, number, trip);
         if let Some(first) = steps.get_mut(from) {
             first.content = content(trip);
+        }
+    }
+
+    /// Each goes before the first of the trip's steps that came later on its node.
+    fn add_functions(&self, steps: &mut Vec<Step>, from: usize, number: usize, trip: &Trip) {
+        for hit in &trip.functions {
+            let Some((event, detail)) = describe(hit) else { continue };
+            let step = self.step(number, trip, hit, event, detail);
+            let is_before_all = hit.time < self.flow.began();
+            let is_later = |it: &Step| {
+                it.node == step.node
+                    && (it.offset > step.offset || is_before_all && it.event != StepKind::Function)
+            };
+            let position =
+                steps[from..].iter().position(is_later).map_or(steps.len(), |at| from + at);
+            steps.insert(position, step);
         }
     }
 
@@ -91,6 +124,10 @@ impl Timeline<'_> {
         let trip = &self.flow.trips[number];
         steps.extend(self.translations(trip, before, now).map(|(event, detail)| {
             let rule = self.names.dnat_rule.filter(|_| event == StepKind::Dnat && number == 0);
+            let detail = match self.names.rewriters.iter().find(|(time, _)| *time == at.time) {
+                Some((_, who)) => format!("{detail}, by {who}"),
+                None => detail,
+            };
             Step {
                 device: CompactString::default(),
                 device_kind: LinkKind::default(),
@@ -132,7 +169,7 @@ impl Timeline<'_> {
             device: device.into(),
             device_kind: link.map(|link| link.kind.clone()).unwrap_or_default(),
             event,
-            src: at.tuple().src,
+            src: at.reading().map_or(at.tuple().src, |it| it.source),
             dst: at.tuple().dst,
             content: String::new(),
             detail,
@@ -145,6 +182,7 @@ impl Timeline<'_> {
             },
             reason: drop.and_then(|drop| drop.reason.clone()),
             function: drop.map(|drop| drop.function.clone()),
+            stack: drop.map(|drop| drop.stack.clone()).unwrap_or_default(),
             rule: None,
             fault: false,
             should_be: None,
@@ -200,8 +238,11 @@ impl Timeline<'_> {
     }
 
     fn mark_fault(&self, steps: &mut [Step], trip: &Trip, kind: BreakKind) {
-        let target = self.flow.asked().dst;
+        let target = self.flow.target();
         let at = match kind {
+            BreakKind::WrongSource if trip.reading().is_some() => {
+                steps.iter().rposition(|step| step.event == StepKind::Read)
+            }
             BreakKind::WrongSource => {
                 let place =
                     self.flow.translated_at().and_then(|at| self.store.namespace(at.place()));
@@ -217,7 +258,9 @@ impl Timeline<'_> {
         };
         let last = trip.last().time - self.flow.began();
         let at = at
-            .or(steps.iter().rposition(|step| step.offset == last))
+            .or(steps
+                .iter()
+                .rposition(|step| step.offset == last && step.event != StepKind::Function))
             .or(steps.len().checked_sub(1));
         if let Some(step) = at.map(|at| &mut steps[at]) {
             step.fault = true;
@@ -297,6 +340,20 @@ fn describe(at: &Sighting) -> Option<(StepKind, String)> {
         Event::Call(call) => return Some((StepKind::Call, super::causes::call_in_words(call))),
         Event::Flood => (StepKind::Flooded, "to every port of the bridge"),
         Event::Redirect(_) => (StepKind::Redirected, "by tc"),
+        Event::XdpRedirect => (StepKind::Redirected, "by XDP"),
+        Event::Encrypt => (StepKind::Encrypted, ""),
+        Event::Switch(pass) => return Some((StepKind::Switch, pass.to_string())),
+        Event::Function(name) => return Some((StepKind::Function, name.to_string())),
+        Event::Read(told) if told.source == at.tuple().src => {
+            return Some((StepKind::Read, format!("as coming from {}", told.source)));
+        }
+        Event::Read(told) => {
+            let by = programs::one_of(&told.programs);
+            return Some((
+                StepKind::Read,
+                format!("as coming from {}, which {by} put back", told.source),
+            ));
+        }
         Event::IpvsSchedule => (StepKind::Ipvs, "schedules a new connection"),
         Event::IpvsNoServer => (StepKind::Ipvs, "has no server for it"),
         Event::IpvsForward(server) => {
@@ -308,7 +365,10 @@ fn describe(at: &Sighting) -> Option<(StepKind, String)> {
 
 fn wrapping(at: &Sighting) -> String {
     let Some(tunnel) = at.tunnel() else { return String::new() };
-    let vni = tunnel.vni.map(|vni| format!(" VNI {vni}")).unwrap_or_default();
+    let vni = match at.packet.seal {
+        Some(Seal::Esp { spi, .. }) => format!(" SPI {spi:#x}"),
+        _ => tunnel.vni.map(|vni| format!(" VNI {vni}")).unwrap_or_default(),
+    };
     let is_unfinished = at.seen.checksum == ChecksumState::Unfinished && at.is_transmit();
     let checksum = if is_unfinished { ", checksum left to the card" } else { "" };
     format!("in {}{vni} {}{checksum}", tunnel.kind.name(), outer(at))

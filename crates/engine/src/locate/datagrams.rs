@@ -13,6 +13,7 @@ use crate::track::fragments::{self, Fragments};
 use crate::track::trip::{Role, Trip};
 use events::kernel::DropReason;
 use events::packet::{Body, IcmpError, IcmpKind};
+use events::socket::Call;
 use events::{Protocol, Timestamp};
 
 /// Longer than the gap between two pings, and than the kernel's sampling of a UDP stream.
@@ -20,6 +21,11 @@ const SHORTEST_IDLE: Duration = Duration::from_millis(2500);
 /// The kernel asks for a neighbour three times, a second apart, and any answer frees the packet.
 const LAST_NEIGHBOUR_PROBE: Duration = Duration::from_millis(2300);
 
+/// How long a flow is kept to see what its application is told of the reply's source.
+const READING: Duration = Duration::from_secs(1);
+
+const MAY_BE_DISCARDED: &str =
+    "its connected socket reported the backend as the reply's source, which some resolvers discard";
 const FRAGMENTS_UNSEEN: &str =
     "only part of the answer's fragments were recorded, as a capture's filter by port does";
 
@@ -102,7 +108,13 @@ pub fn judge(flow: &Flow, clock: Clock) -> Outcome {
     outcome.latency = waits.iter().find_map(|wait| wait.answered_after());
     let is_ambiguous = |reply| side.source(reply) == Source::Ambiguous;
     if outcome.verdict == Verdict::Ok && flow.trips_of(Role::Reply).any(is_ambiguous) {
-        return Outcome::unknown(AMBIGUOUS, outcome.until);
+        let note = if flow.balancing().is_some() { MAY_BE_DISCARDED } else { AMBIGUOUS };
+        return Outcome::unknown(note, outcome.until);
+    }
+    let unread = flow.trips_of(Role::Reply).next().filter(|it| it.reading().is_none());
+    if let Some(reply) = unread.filter(|_| flow.balancing().is_some_and(|it| it.call == Call::Send))
+    {
+        outcome.until = outcome.until.max(Some(reply.ended() + READING));
     }
     outcome
 }

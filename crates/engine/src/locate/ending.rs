@@ -190,7 +190,17 @@ pub fn judge(flow: &Flow, clock: Clock) -> Option<Outcome> {
     match Closing::of(flow) {
         // It is for `reset` to judge, once it has gone as far as it will.
         Some(closing) if closing.is_reset() && !clock.has_settled(closing.trip) => None,
-        Some(closing) if closing.by() == Role::Reply => closed_by_server(flow, closing),
+        Some(closing) if closing.by() == Role::Reply => {
+            let reset = closing.is_reset().then_some(closing.position);
+            let mut outcome = closed_by_server(flow, closing)?;
+            if let Some(trouble) = &mut outcome.trouble
+                && trouble.kind == BreakKind::CutShort
+                && reset.is_some()
+            {
+                (trouble.kind, trouble.refusal) = (BreakKind::Reset, reset);
+            }
+            Some(outcome)
+        }
         Some(closing) => given_up(flow, closing, clock),
         None => None,
     }

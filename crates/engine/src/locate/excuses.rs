@@ -9,7 +9,7 @@ use crate::track::flow::{Fallback, Flow};
 use crate::track::purpose::{DHCP_CLIENT_PORTS, Purpose};
 use crate::track::trip::{Role, Trip};
 use events::observation::LOOPBACK;
-use events::packet::Tcp;
+use events::packet::{IcmpKind, Tcp};
 
 /// How long an IPv6 failure waits to see whether the IPv4 attempt beside it connects.
 const FALLBACK_PATIENCE: Duration = Duration::from_secs(1);
@@ -22,7 +22,7 @@ pub fn for_purpose(flow: &Flow, purpose: Purpose, outcome: Outcome) -> Outcome {
         Purpose::AddressCheck => Some("a DHCP server checked that nobody has this address"),
         Purpose::Dhcp => reached_dhcp_client(trip)
             .then_some("a DHCP client reads from the device, where the trace cannot follow"),
-        Purpose::SideAnswer => (trip.fatal_drop().is_some_and(|(_, drop)| drop.is_no_socket()))
+        Purpose::SideAnswer => found_no_socket(flow, trouble)
             .then_some("an answer from another port, which the client did not want any more"),
         Purpose::RouteTrace if !ended_as_probes_do(trip) => None,
         Purpose::RouteTrace if drew_an_answer(flow, trouble) => {
@@ -31,6 +31,13 @@ pub fn for_purpose(flow: &Flow, purpose: Purpose, outcome: Outcome) -> Outcome {
         Purpose::RouteTrace => Some("a traceroute probe, which not every hop answers"),
     };
     excused.map_or(outcome, |note| Outcome::unknown(note, outcome.until))
+}
+
+/// Where the client's host is not traced, its ICMP error tells.
+fn found_no_socket(flow: &Flow, trouble: Break) -> bool {
+    let error = trouble.refusal.and_then(|trip| flow.trips[trip].error());
+    error.is_some_and(|it| it.kind == IcmpKind::PortUnreachable)
+        || flow.trips[trouble.trip].fatal_drop().is_some_and(|(_, drop)| drop.is_no_socket())
 }
 
 fn reached_dhcp_client(trip: &Trip) -> bool {

@@ -185,8 +185,11 @@ pub fn judge(flow: &Flow, purpose: Option<Purpose>, clock: Clock) -> Outcome {
 fn judge_call(call: &FailedCall) -> Outcome {
     let trouble = Break::new(0, BreakKind::NotSent);
     match call.errno {
+        _ if !call.programs.is_empty() => Outcome::failed(trouble, None),
         libc::EADDRNOTAVAIL => Outcome::failed(trouble, None),
-        libc::EACCES | libc::EINVAL if call.call == Call::Connect => Outcome::failed(trouble, None),
+        libc::EACCES | libc::EINVAL | libc::EPERM if call.call == Call::Connect => {
+            Outcome::failed(trouble, None)
+        }
         _ => Outcome { suspect: Some(trouble), ..Outcome::unknown(MAY_BE_MEANT, None) },
     }
 }

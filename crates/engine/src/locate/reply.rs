@@ -24,7 +24,8 @@ pub struct ClientSide<'a> {
 pub enum Source {
     Right,
     Wrong,
-    /// A capture on a bridge shows a healthy flow just as one at the client shows a broken one.
+    /// A capture on a bridge shows a healthy flow just as one at the client shows a broken one. And only
+    /// some programs check the source on a connected socket.
     Ambiguous,
 }
 
@@ -43,6 +44,9 @@ impl<'a> ClientSide<'a> {
     }
 
     pub fn source(&self, reply: &Trip) -> Source {
+        if let Some((_, told)) = reply.reading().filter(|(_, it)| it.source != self.flow.target()) {
+            return if told.connected { Source::Ambiguous } else { Source::Wrong };
+        }
         let last = reply.last();
         if last.tuple().src == self.asked.dst || last.tuple().dst.ip() != self.asked.src.ip() {
             return Source::Right;

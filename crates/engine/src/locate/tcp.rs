@@ -280,8 +280,13 @@ fn stalled(
 fn progressing(flow: &Flow, side: Option<&ClientSide>, waits: &[Wait], clock: Clock) -> Outcome {
     let until = (!has_ended(flow, side)).then(|| flow.last_active() + IDLE);
     let was_felt = |&at: &usize| {
-        waits[at].answered_after().is_some_and(|after| after >= clock.slow.unwrap_or(FELT))
-            && repeats(flow, at).next().is_some()
+        let (trip, limit) = (&flow.trips[at], clock.slow.unwrap_or(FELT));
+        // The acknowledgement of a segment that is recorded only for its drop may be left out.
+        let is_late = |again: &Trip| {
+            trip.first().drop().is_none() || again.began() - trip.began() >= limit / 2
+        };
+        waits[at].answered_after().is_some_and(|after| after >= limit)
+            && repeats(flow, at).any(is_late)
     };
     let resent = (0..waits.len()).find(was_felt).map(|at| trouble_of(flow, side, at, clock));
     let error = flow.trips.iter().position(|it| it.status().is_some_and(|status| status >= 500));

@@ -24,7 +24,7 @@ pub struct Dialogue {
     spoke_at: Timestamp,
     burst: Talk,
     waits_ms: [u32; 2],
-    has_server_spoken: bool,
+    has_spoken: [bool; 2],
     has_server_closed: bool,
     /// From the client's last data to the first byte of the server's first answer.
     pub first_wait: Option<Duration>,
@@ -48,7 +48,11 @@ impl Dialogue {
             usual_wait_ms: self.waits_ms[speaker.opposite() as usize],
             ..self.burst
         });
-        let kernels = at.seen.gist.as_ref().and_then(|gist| gist.talk);
+        // A device that only one direction passes in the clear has never seen the other end speak.
+        let is_one_sided =
+            |it: &Talk| it.is_own && it.turns == 0 && self.has_spoken[role.opposite() as usize];
+        let kernels =
+            at.seen.gist.as_ref().and_then(|gist| gist.talk).filter(|it| !is_one_sided(it));
         let refined = |it: Talk| {
             let Talk { silence_ms, opening, .. } = own.unwrap_or(it);
             Talk {
@@ -96,15 +100,20 @@ impl Dialogue {
             }
         };
         (self.speaker, self.spoke_at) = (Some(role), at.time);
-        self.has_server_spoken |= role == Role::Reply;
+        self.has_spoken[role as usize] = true;
+    }
+
+    fn has_server_spoken(&self) -> bool {
+        self.has_spoken[Role::Reply as usize]
     }
 
     /// As far as the recorded segments show.
     pub fn is_servers_turn(&self) -> bool {
-        !self.has_server_closed && (self.speaker == Some(Role::Request) || !self.has_server_spoken)
+        !self.has_server_closed
+            && (self.speaker == Some(Role::Request) || !self.has_server_spoken())
     }
 
     pub fn has_closed_without_a_word(&self) -> bool {
-        self.has_server_closed && !self.has_server_spoken
+        self.has_server_closed && !self.has_server_spoken()
     }
 }

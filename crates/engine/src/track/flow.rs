@@ -116,7 +116,7 @@ impl Flow {
         self.first_request().map_or_else(|| self.trips[0].last(), Trip::first)
     }
 
-    /// The client, and the address that it asked for.
+    /// The client, and the address that its packets set out for.
     pub fn asked(&self) -> Tuple {
         let origin = self.origin();
         match origin.conntrack() {

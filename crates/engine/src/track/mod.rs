@@ -9,6 +9,8 @@ mod index;
 mod lookalikes;
 mod messages;
 pub mod purpose;
+pub mod rewrites;
+mod seals;
 mod selection;
 mod tracker;
 pub mod translation;
@@ -16,5 +18,6 @@ pub mod trip;
 mod trips;
 
 pub use purpose::Purpose;
+pub use seals::Seals;
 pub use selection::Selector;
 pub use tracker::Tracker;

@@ -23,6 +23,8 @@ const HIGHEST_PROBE_TTL: u8 = 32;
 const PROBE_PORTS: [Range<u16>; 2] = [33434..33690, 44444..44700];
 /// Longer than a flow is kept waiting, with the default timeout.
 const ROUTE_TRACE_MEMORY: Duration = Duration::from_secs(60);
+/// A server repeats an answer that is not acknowledged, long after the request's flow has ended.
+const SIDE_ANSWER_MEMORY: Duration = Duration::from_secs(60);
 const MOST_REMEMBERED: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,6 +48,8 @@ pub struct Clues {
     /// When each last sent a DHCP packet. The kernel programs do not record the broadcast requests.
     dhcp_servers: HashMap<IpAddr, Timestamp>,
     low_ttls: HashMap<(IpAddr, IpAddr), LowTtls>,
+    /// When each server last answered a client's socket from another port.
+    side_answers: HashMap<(IpAddr, SocketAddr), Timestamp>,
 }
 
 struct LowTtls {
@@ -62,6 +66,19 @@ impl Clues {
             }
             self.dhcp_servers.insert(at.tuple().src.ip(), at.time);
         }
+    }
+
+    /// Takes a flow's first sighting, and whether it `follows_request` from the socket that it is for.
+    pub fn is_side_answer(&mut self, at: &Sighting, follows_request: bool) -> bool {
+        let ends = (at.tuple().src.ip(), at.tuple().dst);
+        if follows_request {
+            if self.side_answers.len() >= MOST_REMEMBERED {
+                self.side_answers.clear();
+            }
+            self.side_answers.insert(ends, at.time);
+        }
+        matches!(at.packet.body, Body::Udp(None))
+            && self.side_answers.get(&ends).is_some_and(|&time| at.time - time < SIDE_ANSWER_MEMORY)
     }
 
     /// Takes a request where it is first seen.

@@ -24,7 +24,7 @@ impl Selector {
     pub fn selects(&self, flow: &Flow) -> bool {
         let Selection { hosts, ports, protocols, .. } = &self.selection;
         if self.selection.is_default() {
-            return flow.is_dns || flow.backend().is_some() || self.is_service(flow.asked().dst);
+            return flow.is_dns || flow.server().is_some() || self.is_service(flow.asked().dst);
         }
         let has =
             |wanted: &dyn Fn(SocketAddr) -> bool| flow.sightings().flat_map(addresses).any(wanted);
@@ -57,7 +57,7 @@ fn addresses(sighting: &Sighting) -> impl Iterator<Item = SocketAddr> {
     let entry = sighting.conntrack().into_iter().flat_map(|entry| [entry.original, entry.reply]);
     let server = match sighting.seen.event {
         Event::IpvsForward(server) => Some(server),
-        _ => None,
+        _ => sighting.balancing().map(|it| it.asked),
     };
     let tuples = [sighting.tuple(), sighting.outer_tuple()].into_iter().chain(entry);
     tuples.filter(move |_| is_own).flat_map(|tuple| [tuple.src, tuple.dst]).chain(server)

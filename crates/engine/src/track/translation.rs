@@ -5,6 +5,7 @@
 use std::net::SocketAddr;
 
 use events::Event;
+use events::datapath::Balancing;
 
 use super::flow::Flow;
 use super::trip::{Role, Sighting, Trip};
@@ -24,6 +25,7 @@ pub enum Author {
     /// The packet's conntrack entry holds both addresses.
     Conntrack,
     Ipvs,
+    Switch,
     /// The same packet left with another destination than it came with.
     Unseen,
 }
@@ -34,12 +36,28 @@ impl Author {
         match self {
             Self::Conntrack => " by conntrack",
             Self::Ipvs => " by IPVS",
+            Self::Switch => " by Open vSwitch",
             Self::Unseen => "",
         }
     }
 }
 
 impl Flow {
+    /// How a cgroup program chose the address that the flow's packets set out for.
+    pub fn balancing(&self) -> Option<&Balancing> {
+        self.first_request()?.sightings().iter().find_map(Sighting::balancing)
+    }
+
+    /// The address that the application asked for.
+    pub fn target(&self) -> SocketAddr {
+        self.balancing().map_or_else(|| self.asked().dst, |it| it.asked)
+    }
+
+    /// What that address became, at the socket or on the way.
+    pub fn server(&self) -> Option<SocketAddr> {
+        self.backend().or_else(|| self.balancing().map(|_| self.asked().dst))
+    }
+
     /// The requests that set out for the address that the client asked.
     fn requests_to(&self, target: SocketAddr) -> impl Iterator<Item = &Trip> {
         self.trips_of(Role::Request).filter(move |trip| {
@@ -49,7 +67,7 @@ impl Flow {
         })
     }
 
-    /// Where the request was sent in the end, if that is not where the client sent it.
+    /// Where the request was sent in the end, if that is not where it set out for.
     pub fn backend(&self) -> Option<SocketAddr> {
         let target = self.asked().dst;
         let destination = |sighting: &Sighting| match (&sighting.seen.event, sighting.conntrack()) {
@@ -75,20 +93,24 @@ impl Flow {
         (is_own && arrival.is_receive()).then_some(entry.reply.src)
     }
 
-    pub fn translation(&self) -> Option<Translation<'_>> {
+    pub fn translation<'a>(&'a self) -> Option<Translation<'a>> {
         let target = self.asked().dst;
-        let shown_by = |at| {
+        let shown_by = |at: &'a Sighting, trip: &Trip| {
+            let is_leaving =
+                at.is_transmit() || matches!(at.seen.event, Event::Redirect(_) | Event::Switch(_));
             let author = match at {
-                _ if Sighting::conntrack(at).is_some_and(|it| it.translates_destination()) => {
+                _ if at.conntrack().is_some_and(|it| it.translates_destination()) => {
                     Author::Conntrack
                 }
                 _ if matches!(at.seen.event, Event::IpvsForward(_)) => Author::Ipvs,
-                _ if at.tuple().dst != target && at.is_transmit() => Author::Unseen,
+                _ if at.tuple().dst != target && is_leaving => Author::Unseen,
                 _ => return None,
             };
-            Some(Translation { at, author })
+            let before = trip.path().take_while(|it| !std::ptr::eq(*it, at)).last();
+            let is_switched = before.is_some_and(|it| it.switch_pass().is_some());
+            Some(Translation { at, author: if is_switched { Author::Switch } else { author } })
         };
-        self.requests_to(target).find_map(|trip| trip.path().find_map(shown_by))
+        self.requests_to(target).find_map(|trip| trip.path().find_map(|at| shown_by(at, trip)))
     }
 
     /// Where the request was translated.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use events::datapath::{Balancing, Reading, SwitchPass};
 use events::kernel::DropReason;
 use events::kernel::Subsystem;
 use events::observation::{ChecksumState, Conntrack, Drop};
@@ -76,6 +77,34 @@ impl Sighting {
         matches!(self.seen.event, Event::Held)
     }
 
+    pub fn balancing(&self) -> Option<&Balancing> {
+        self.seen.gist.as_ref()?.balancing.as_deref()
+    }
+
+    pub fn reading(&self) -> Option<&Reading> {
+        match &self.seen.event {
+            Event::Read(reading) => Some(reading),
+            _ => None,
+        }
+    }
+
+    pub fn switch_pass(&self) -> Option<&SwitchPass> {
+        match &self.seen.event {
+            Event::Switch(pass) => Some(pass),
+            _ => None,
+        }
+    }
+
+    /// It is encrypted, and what it carries is not known.
+    pub fn is_opaque(&self) -> bool {
+        self.packet.seal.is_some() && self.tunnel().is_none()
+    }
+
+    /// It adds to a trip, and is no reason to begin one.
+    pub fn is_sequel(&self) -> bool {
+        matches!(self.seen.event, Event::Read(_) | Event::Switch(_))
+    }
+
     pub fn call(&self) -> Option<&FailedCall> {
         match &self.seen.event {
             Event::Call(call) => Some(call),
@@ -110,6 +139,7 @@ impl Sighting {
                 Body::Udp(None)
             },
             tunnel: None,
+            seal: None,
         };
         let event = Event::Call(Box::new(call.clone()));
         let seen = Observation { netns: call.netns, event, ..Observation::default() };
@@ -143,10 +173,12 @@ impl Sighting {
         self.seen.tracking.entry().filter(|_| self.packet.tunnel.is_none())
     }
 
-    /// The kernel reports as a drop what is only a sniffer's copy or a closed socket's leftovers.
+    /// The kernel reports as a drop what is only a sniffer's copy, a closed socket's leftovers, or a
+    /// packet that IPsec has cut into segments.
     pub fn is_tidying(&self) -> bool {
         self.drop().is_some_and(|drop| {
             drop.is(DropReason::QueuePurge)
+                || drop.is_in(Subsystem::IpsecOutput) && self.seen.segment_size != 0
                 || drop.is_in(Subsystem::Sniffer)
                 || drop.is_in(Subsystem::SocketTeardown)
         })
@@ -204,6 +236,8 @@ pub struct Trip {
     pub was_whole: bool,
     /// How its connection stood just before it.
     pub talk: Option<Talk>,
+    /// The hits of `--probe`, which are shown and never judged by.
+    pub functions: Vec<Sighting>,
 }
 
 impl Trip {
@@ -219,6 +253,7 @@ impl Trip {
             answered_after: None,
             was_whole: false,
             talk: None,
+            functions: Vec::new(),
         };
         trip.insert(0, first);
         trip
@@ -240,6 +275,7 @@ impl Trip {
     pub fn truncate(&mut self, count: usize) {
         self.sightings.truncate(count.max(1));
         self.sightings.shrink_to_fit();
+        self.functions = Vec::new();
         self.has_drop = self.sightings.iter().any(|sighting| sighting.drop().is_some());
         self.has_delivery = self.sightings.iter().any(Sighting::is_delivery);
     }
@@ -279,6 +315,11 @@ impl Trip {
             }
             _ => None,
         }
+    }
+
+    /// Where the application read it, if a cgroup program had chosen its sender.
+    pub fn reading(&self) -> Option<(&Sighting, &Reading)> {
+        Some(self.latest()).zip(self.latest().reading())
     }
 
     pub fn opening(&self) -> Opening {
@@ -321,6 +362,9 @@ impl Trip {
 
     /// The drop is of a copy from a flood or a mirror, while another copy reached a host that kept it.
     pub fn is_spare_drop(&self, dropped: &Sighting) -> bool {
+        if dropped.drop().is_some_and(Drop::is_by_switch) && self.is_flooded_by_switch() {
+            return true;
+        }
         if !self.has_copies || dropped.drop().is_none() {
             return false;
         }
@@ -332,6 +376,11 @@ impl Trip {
             (end.is_delivery() || end.is_receive() && is_on_the_way)
                 && !within(end.place()).any(goes_on)
         })
+    }
+
+    /// Which of the copies was the one that mattered, no switch that drops one knows.
+    pub fn is_flooded_by_switch(&self) -> bool {
+        self.sightings.iter().any(|at| at.switch_pass().is_some_and(|pass| pass.outputs() > 1))
     }
 
     /// A host discarded it as another's, but a copy also went where the trace does not reach.
@@ -392,6 +441,8 @@ impl Trip {
             Some(end)
                 if end.is_delivery()
                     || !last.is_hop()
+                    || self.is_flooded_by_switch()
+                        && !self.within(end.place()).any(Sighting::is_transmit)
                     || end.is_drop_for(DropReason::OtherHost) =>
             {
                 end
@@ -420,7 +471,7 @@ impl Trip {
     pub fn is_born_here(&self) -> bool {
         let first = self.first();
         match &first.seen.event {
-            Event::Receive | Event::Seen | Event::Deliver(_) => false,
+            Event::Receive | Event::Seen | Event::Deliver(_) | Event::XdpRedirect => false,
             Event::Drop(drop) => drop.arrived_on == 0,
             _ => true,
         }

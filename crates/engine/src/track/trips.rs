@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::track::trip::{Sighting, Trip};
-use events::Protocol;
+use events::{Event, Protocol};
 
 /// A packet can wait three seconds for a neighbour's address.
 const LONGEST_TRIP: Duration = Duration::from_secs(4);
@@ -39,7 +39,10 @@ pub fn continues(trip: &Trip, sighting: &Sighting, fingerprint: u64) -> bool {
         return sighting.time - latest.time <= LONGEST_HOP || !trip.sightings().iter().any(repeats);
     }
     // A packet that was stopped before its first hop has only the drop to repeat.
-    let starts_over = sighting.is_hop() || sighting.is_held() || latest.drop().is_some();
+    let starts_over = sighting.is_hop()
+        || sighting.is_held()
+        || latest.drop().is_some()
+        || matches!(sighting.seen.event, Event::Encrypt | Event::XdpRedirect);
     let is_after_the_end = latest.node == sighting.node
         && trip.fatal_drop().is_some()
         && sighting.time - latest.time > LONGEST_HOP;

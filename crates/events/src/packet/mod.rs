@@ -3,6 +3,7 @@
 mod checksum;
 mod dns;
 mod parse;
+mod seal;
 
 use std::hash::{BuildHasher, Hash};
 use std::net::IpAddr;
@@ -10,6 +11,7 @@ use std::net::IpAddr;
 pub use checksum::{Checksum, verify_checksums};
 pub use dns::{DNS_PORT, Dns, Question, Records, rcode_name};
 pub use parse::opens_request;
+pub use seal::Seal;
 
 use super::kernel::LinkKind;
 use super::observation::Ethernet;
@@ -33,6 +35,8 @@ pub struct Packet {
     pub payload_offset: usize,
     pub body: Body,
     pub tunnel: Option<Box<Tunnel>>,
+    /// Set if it is encrypted. Bare ESP counts as UDP with ports of 0.
+    pub seal: Option<Seal>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -144,15 +148,24 @@ pub enum TunnelKind {
     Vxlan,
     Geneve,
     Ipip,
+    /// What these two carry is known only from a sighting before it was encrypted.
+    Wireguard,
+    Esp,
 }
 
 impl TunnelKind {
+    pub fn is_encrypted(self) -> bool {
+        matches!(self, Self::Wireguard | Self::Esp)
+    }
+
     /// The kind of device that ends such a tunnel.
     pub fn device(self) -> LinkKind {
         match self {
             Self::Vxlan => LinkKind::Vxlan,
             Self::Geneve => LinkKind::Geneve,
             Self::Ipip => LinkKind::Ipip,
+            Self::Wireguard => LinkKind::Wireguard,
+            Self::Esp => "xfrm".into(),
         }
     }
 
@@ -161,6 +174,8 @@ impl TunnelKind {
             Self::Vxlan => "VXLAN",
             Self::Geneve => "Geneve",
             Self::Ipip => "IPIP",
+            Self::Wireguard => "WireGuard",
+            Self::Esp => "ESP",
         }
     }
 }

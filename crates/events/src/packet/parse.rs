@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{Ipv4HeaderSlice, Ipv6HeaderSlice, UdpHeaderSlice};
 
+use super::seal::{ESP, Seal};
 use super::{Body, DNS_PORT, Dns, Fragment, IcmpError, IcmpKind, Packet, Tcp, Tunnel, TunnelKind};
 use crate::observation::{Ethernet, Mac};
 use crate::talk::Opening;
@@ -102,7 +103,7 @@ impl Ip {
 }
 
 impl Packet {
-    /// `None` for anything but TCP, UDP, ping and ICMP errors, and for tunnels that carry such.
+    /// `None` for anything but TCP, UDP, ESP, ping and ICMP errors, and for tunnels that carry such.
     pub fn parse(bytes: &[u8], whole_length: u32) -> Option<Self> {
         parse_at(bytes, 0, whole_length, 0, false)
     }
@@ -114,7 +115,11 @@ impl Packet {
             Body::Udp(Some(_)) => usize::MAX,
             Body::Tcp(tcp) if tcp.may_be_dns => usize::MAX,
             Body::IcmpError(error) => error.quoted.kept_length(snaplen),
-            _ => self.payload_offset.max(snaplen),
+            // Whatever the snaplen, since a handshake holds keys.
+            _ if self.seal == Some(Seal::WireguardHandshake) => {
+                self.payload_offset + Seal::WireguardHandshake.length()
+            }
+            _ => (self.payload_offset + self.seal.map_or(0, Seal::length)).max(snaplen),
         }
     }
 }
@@ -132,17 +137,25 @@ fn parse_at(all: &[u8], at: usize, whole: u32, depth: u8, quoted: bool) -> Optio
         let inner = parse_at(all, tunnel.inner_offset, whole, depth + 1, quoted)?;
         return Some(Packet { tunnel: Some(Box::new(tunnel)), ..inner });
     }
-    let protocol = Protocol::from_number(ip.next)?;
-    let mut payload_length = None;
+    let is_esp = ip.next == ESP && !ip.is_continuation();
+    let protocol = if is_esp { Protocol::Udp } else { Protocol::from_number(ip.next)? };
+    let (mut payload_length, mut seal) = (None, None);
     let (tuple, header, body) = match protocol {
         _ if ip.is_continuation() => (ip.tuple(0, 0), 0, Body::Continuation),
+        _ if is_esp => {
+            seal = Some(Seal::of_esp(transport)?);
+            (ip.tuple(0, 0), 0, Body::Udp(None))
+        }
         Protocol::Tcp => parse_tcp(&ip, transport, quoted)?,
         Protocol::Udp => {
             let udp = UdpHeaderSlice::from_slice(transport).ok()?;
             // Unlike the IP length, this one is the same in a first fragment and in the whole.
             payload_length = u32::from(udp.length()).checked_sub(UDP_HEADER as u32);
             let tuple = ip.tuple(udp.source_port(), udp.destination_port());
-            (tuple, UDP_HEADER, Body::Udp(find_dns(tuple, &transport[UDP_HEADER..])))
+            let (payload, length) = (&transport[UDP_HEADER..], payload_length.unwrap_or(0));
+            let dns = find_dns(tuple, payload);
+            seal = Seal::in_datagram(tuple, payload, length).filter(|_| dns.is_none());
+            (tuple, UDP_HEADER, Body::Udp(dns))
         }
         Protocol::Icmp => {
             let header: &[u8; 8] = transport.first_chunk()?;
@@ -178,6 +191,7 @@ fn parse_at(all: &[u8], at: usize, whole: u32, depth: u8, quoted: bool) -> Optio
         payload_offset: start + header,
         body,
         tunnel: None,
+        seal,
     })
 }
 

@@ -65,6 +65,13 @@ fn event(out: &mut String, event: &Event) {
         Event::Call(_) => "failed call",
         Event::Flood => "flooded by the bridge",
         Event::Redirect(_) => "redirected by tc",
+        Event::XdpRedirect => "redirected by XDP",
+        Event::Encrypt => "to be encrypted",
+        Event::Read(_) => "read by the application",
+        Event::Switch(pass) => {
+            return out.extend(["Open vSwitch: ", &printable(&pass.to_string())]);
+        }
+        Event::Function(name) => return out.extend(["in ", &printable(name), "()"]),
         Event::IpvsSchedule => "scheduled by IPVS",
         Event::IpvsNoServer => "IPVS has no server",
         Event::IpvsForward(server) => {

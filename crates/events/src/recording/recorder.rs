@@ -167,6 +167,8 @@ impl Recorder {
         }
         self.now = self.now.max(entry.time);
         self.narrow(&mut entry);
+        let is_wanted = |it: &Membership| self.options.keep == Keep::Everything || it.selected;
+        let membership = membership.filter(|it| is_wanted(it) || !is_encrypted_drop(&entry));
         if let Some(membership) = membership {
             let flow = self.flows.entry(membership.flow).or_default();
             (flow.queued, flow.label) = (flow.queued + 1, membership.label);
@@ -305,7 +307,11 @@ impl Recorder {
 
     fn release_flowless(&mut self, entry: Entry) -> io::Result<()> {
         match entry.record {
-            Record::Observation(_) if self.options.keep != Keep::Everything => return Ok(()),
+            Record::Observation(_)
+                if self.options.keep != Keep::Everything && !is_encrypted_drop(&entry) =>
+            {
+                return Ok(());
+            }
             // Another node's flow may yet want what is set aside of this node.
             Record::End if self.set_aside > 0 => {
                 self.ends.push(entry);
@@ -320,4 +326,11 @@ impl Recorder {
         }
         self.output.write(&entry, None, None)
     }
+}
+
+/// Only its sender's recording can tell whether it belongs to a wanted flow.
+fn is_encrypted_drop(entry: &Entry) -> bool {
+    let Record::Observation(seen) = &entry.record else { return false };
+    matches!(seen.event, crate::Event::Drop(_))
+        && Packet::parse(&seen.bytes, seen.length).is_some_and(|it| it.seal.is_some())
 }

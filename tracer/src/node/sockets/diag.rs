@@ -7,8 +7,8 @@ use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
 use super::Found;
 use crate::node::rtnetlink::{family, field, u32_at};
-use events::Protocol;
 use events::socket::Socket;
+use events::{Protocol, Tuple};
 use netlink::{Attributes, DUMP, Netlink};
 
 // From linux/sock_diag.h and linux/inet_diag.h.
@@ -27,18 +27,34 @@ pub fn list(
     ipv6: bool,
     is_wanted: impl Fn(&Socket) -> bool,
 ) -> io::Result<Vec<Found>> {
-    let mut request = vec![family(ipv6), protocol.number(ipv6), 1 << (SKMEMINFO - 1), 0];
-    request.extend(STATES.to_ne_bytes());
-    request.resize(REQUEST, 0);
     let mut found = Vec::new();
-    let mut netlink = Netlink::open(NETLINK_SOCK_DIAG)?;
-    netlink.request_each(SOCK_DIAG_BY_FAMILY, DUMP, &request, |_, payload| {
-        let socket = socket(protocol, ipv6, payload);
+    dump(protocol, ipv6, |socket, payload| {
         if is_wanted(&socket) {
             found.push((socket, u32_at(payload, 68).into()));
         }
     })?;
     Ok(found)
+}
+
+/// The number by which BPF programs know a socket.
+pub fn cookie(protocol: Protocol, ends: Tuple) -> io::Result<Option<u64>> {
+    let mut found = None;
+    dump(protocol, ends.src.is_ipv6(), |socket, payload| {
+        if (socket.local, socket.peer) == (ends.src, Some(ends.dst)) {
+            found = Some(u64::from(u32_at(payload, 44)) | u64::from(u32_at(payload, 48)) << 32);
+        }
+    })?;
+    Ok(found)
+}
+
+fn dump(protocol: Protocol, ipv6: bool, mut visit: impl FnMut(Socket, &[u8])) -> io::Result<()> {
+    let mut request = vec![family(ipv6), protocol.number(ipv6), 1 << (SKMEMINFO - 1), 0];
+    request.extend(STATES.to_ne_bytes());
+    request.resize(REQUEST, 0);
+    let each = |_, payload: &[u8]| visit(socket(protocol, ipv6, payload), payload);
+    Netlink::open(NETLINK_SOCK_DIAG)?
+        .request_each(SOCK_DIAG_BY_FAMILY, DUMP, &request, each)
+        .map(drop)
 }
 
 fn socket(protocol: Protocol, ipv6: bool, payload: &[u8]) -> Socket {

@@ -29,6 +29,11 @@ pub fn accepted_from(port: u16) -> io::Result<Vec<std::net::SocketAddr>> {
     Ok(found.into_iter().map(|(socket, _)| socket.local).collect())
 }
 
+/// Only sock_diag knows it.
+pub fn udp_cookie(ends: events::Tuple) -> io::Result<Option<u64>> {
+    if is_in_kernel("udp_diag") { diag::cookie(Protocol::Udp, ends) } else { Ok(None) }
+}
+
 fn of(protocol: Protocol, is_wanted: impl Fn(&Socket) -> bool) -> io::Result<Vec<Found>> {
     let (mut found, has_diag) = (Vec::new(), is_in_kernel(&format!("{protocol}_diag")));
     for ipv6 in [false, true] {

@@ -178,6 +178,10 @@ impl<'a> Table<'a> {
                     )?;
                 }
             }
+            for frame in &step.stack {
+                let indent = self.time_width + 7;
+                writeln!(out, "{:indent$}{}", "", self.page.paint(FAINT, printable(frame)))?;
+            }
             previous = place;
         }
         Ok(())

@@ -27,6 +27,8 @@ pub struct Peer {
 
 /// The node that the packet was sent to, if that would have recorded its arrival.
 pub fn recording_peer(case: &Case, sent: &Sighting) -> Option<Peer> {
+    // The peer cannot tell which encrypted packets are worth recording.
+    require(sent.packet.seal.is_none())?;
     let peer = addressee(case, sent)?;
     // One tracer may watch several nodes that are namespaces of one machine.
     let is_beside = peer.node == sent.node;
@@ -317,6 +319,7 @@ fn left_node_unanswered(case: &Case) -> Option<Explanation> {
     };
     let traced = case.aside(|| case.holders(place, Sought::Address(next))?.pop());
     Some(found.fix(match traced {
+        Some(holder) if sent.packet.seal.is_some() => format!("{next} is held by {holder}, where nothing was decrypted: check the way between the two, and that it still has the session"),
         Some(holder) => format!("{next} is held by {holder}, which was traced and saw nothing: check the way between the two"),
         None => format!(
             "trace next on {next}: record there and here with -w, and give both files to `svctrace read`{contrast}. \

@@ -1,6 +1,6 @@
 //! A `connect()` or a send fails in the kernel, and no packet is made.
 
-use events::socket::{Call, FailedCall};
+use events::socket::FailedCall;
 
 use super::prelude::*;
 
@@ -14,10 +14,11 @@ pub fn in_words(call: &FailedCall) -> String {
         libc::EHOSTUNREACH => "EHOSTUNREACH (no route to host)",
         libc::EACCES => "EACCES (permission denied)",
         libc::EINVAL => "EINVAL (invalid argument)",
+        libc::EPERM => "EPERM (operation not permitted)",
         other => &format!("error {other}"),
     };
-    let name = if call.call == Call::Send { "sendmsg" } else { "connect" };
-    format!("{name}() by {} (pid {}) failed with {error}", call.process.name, call.process.pid)
+    let name = programs::call_name(call.call);
+    format!("{name} by {} (pid {}) failed with {error}", call.process.name, call.process.pid)
 }
 
 pub static PORTS_USED_UP: Cause = Cause {

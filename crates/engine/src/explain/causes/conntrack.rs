@@ -149,7 +149,8 @@ pub static ZONE_MISMATCH: Cause = Cause {
 };
 
 fn zone_mismatch(case: &Case) -> Option<Explanation> {
-    require(!case.is_request())?;
+    // A switch picks its zones by its flows, and not by netfilter's rules.
+    require(!case.is_request() && case.trip.path().all(|at| at.switch_pass().is_none()))?;
     let new_entry = |at: &Sighting| {
         at.conntrack().filter(|it| it.state == ConntrackState::New && !it.is_reply).cloned()
     };

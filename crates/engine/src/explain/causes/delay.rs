@@ -155,6 +155,13 @@ fn on_the_way(case: &Case, from: &Sighting, to: &Sighting, took: Duration) -> De
             found.fix("find why the next hop is slow to answer, or why its first answers are lost"),
         );
     }
+    if from.switch_pass().is_some_and(|pass| pass.actions.is_none()) {
+        let place = format!("waiting for ovs-vswitchd in {}", case.place(from.place()));
+        return (
+            place,
+            found.fix("check that daemon's load and its log, and `ovs-appctl upcall/show`"),
+        );
+    }
     let is_within = from.place() == to.place() && !from.is_transmit();
     // tc sees a packet before its device's qdisc, and the tracepoint after it.
     let queues = [from, to].into_iter().filter(|at| is_within || std::ptr::eq(*at, from));

@@ -26,6 +26,8 @@ fn lost(case: &Case) -> Option<Explanation> {
     let is_fresh = |at: &&Sighting| {
         at.conntrack().is_some_and(|entry| !entry.is_reply && entry.state == ConntrackState::New)
     };
+    // A switch tracks each packet in several zones, and is new in some of them.
+    require(case.trip.path().all(|at| at.switch_pass().is_none()))?;
     let nat = case.flow.translated_at()?;
     let at = case.trip.within(nat.place()).find(is_fresh)?;
     let has_nat = |old: &&Sighting| {

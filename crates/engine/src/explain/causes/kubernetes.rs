@@ -14,7 +14,7 @@ const PROPAGATION: Duration = Duration::from_secs(5);
 const CHECK_PROXY: &str = "check that kube-proxy runs on this node, and its log for failed syncs \
                            or a lost connection to the API; restarting it rewrites the rules";
 
-fn spec<'a>(case: &Case<'a>, address: SocketAddr) -> Option<&'a ServiceSpec> {
+pub fn spec<'a>(case: &Case<'a>, address: SocketAddr) -> Option<&'a ServiceSpec> {
     match case.facts.of_cluster(Query::ServiceSpec { protocol: case.flow.protocol, address })? {
         Answer::ServiceSpec(spec) => spec.as_deref(),
         _ => None,
@@ -31,7 +31,7 @@ fn patch_command(spec: &ServiceSpec, options: &str, patch: &str) -> Option<Strin
     (!spec.name.starts_with('-')).then(|| kubectl(spec, &words))
 }
 
-fn usable(spec: &ServiceSpec) -> impl Iterator<Item = &EndpointSpec> + Clone {
+pub fn usable(spec: &ServiceSpec) -> impl Iterator<Item = &EndpointSpec> + Clone {
     spec.endpoints.iter().filter(|it| it.ready || it.serving)
 }
 

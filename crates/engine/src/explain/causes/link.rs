@@ -105,7 +105,9 @@ fn bring_up(case: &Case, place: Place, link: &Link, found: Explanation) -> Expla
 
 fn pod_link_down(case: &Case) -> Option<Explanation> {
     attachments(case).into_iter().find_map(|it| {
-        let bridge = it.port.master.and_then(|index| it.namespace.link(index));
+        // Open vSwitch's master device is always down.
+        let master = it.port.master.and_then(|index| it.namespace.link(index));
+        let bridge = master.filter(|link| link.kind != LinkKind::OpenVswitch);
         let chain = [(it.pod, it.inner), (it.node, it.port)]
             .into_iter()
             .chain(bridge.map(|link| (it.node, link)));
@@ -171,7 +173,9 @@ fn detached(case: &Case) -> Option<Explanation> {
     attachments(case).into_iter().find_map(|it| {
         let (bridge, port) = (bridge_for(it.namespace, it.address)?, it.port);
         let master = port.master.and_then(|index| it.namespace.link(index));
-        require(port.leads_to_pod() && master.is_none_or(|own| !own.is_on_link(it.address)))?;
+        let is_astray =
+            |own: &Link| own.kind != LinkKind::OpenVswitch && !own.is_on_link(it.address);
+        require(port.leads_to_pod() && master.is_none_or(is_astray))?;
         require(case.route(it.node, it.address, 0)?.device != Some(port.index))?;
         let state = master.map_or("has no master".into(), |own| format!("is on {}", own.name));
         let summary = format!(

@@ -1,9 +1,11 @@
 //! The causes. Each file lists its own, and their order means nothing.
 
 mod address;
+mod balancing;
 mod beyond;
 mod call;
 mod checksum;
+mod cilium;
 mod connection;
 mod conntrack;
 mod delay;
@@ -13,6 +15,7 @@ mod entry;
 mod filter;
 mod general;
 mod hairpin;
+mod ipsec;
 mod ipvs;
 mod kubernetes;
 mod link;
@@ -20,10 +23,14 @@ mod misrouting;
 mod mtu;
 mod neighbour;
 mod reply;
+mod rewriting;
 mod routing;
 mod service;
+mod switch;
 mod tc;
 mod tunnel;
+mod wireguard;
+mod xdp;
 
 use events::observation::Drop;
 
@@ -36,11 +43,15 @@ pub fn causes() -> Vec<&'static Cause> {
     let mut all = [
         reply::CAUSES,
         service::CAUSES,
+        balancing::CAUSES,
+        rewriting::CAUSES,
         kubernetes::CAUSES,
         entry::CAUSES,
         hairpin::CAUSES,
         filter::CAUSES,
         tc::CAUSES,
+        xdp::CAUSES,
+        switch::CAUSES,
         conntrack::CAUSES,
         address::CAUSES,
         link::CAUSES,
@@ -51,6 +62,8 @@ pub fn causes() -> Vec<&'static Cause> {
         neighbour::CAUSES,
         checksum::CAUSES,
         tunnel::CAUSES,
+        wireguard::CAUSES,
+        ipsec::CAUSES,
         mtu::CAUSES,
         endpoint::CAUSES,
         connection::CAUSES,
@@ -92,7 +105,7 @@ mod prelude {
     pub use crate::explain::cause::Part::*;
     pub use crate::explain::cause::{Acts, Cause, Family};
     pub use crate::explain::explanation::Explanation;
-    pub(super) use crate::explain::{firewall, reasons, rules};
+    pub(super) use crate::explain::{firewall, programs, reasons, rules};
     pub use crate::locate::BreakKind::{self, *};
     pub use crate::track::trip::{Place, Role, Sighting, Trip};
     pub use events::holding::Sought;

@@ -1,6 +1,7 @@
 //! The reply reaches the client from an address that it never asked.
 
 use super::prelude::*;
+use crate::track::translation::{Author, Translation};
 
 pub static CAUSES: &[&Cause] = &[
     &BRIDGED_PAST_NAT,
@@ -15,12 +16,20 @@ pub static CAUSES: &[&Cause] = &[
 fn missed_translation<'a>(case: &Case<'a>) -> Option<&'a Sighting> {
     let is_untranslated = Some(case.last().tuple().src) == case.flow.backend();
     require(is_untranslated)?;
-    case.flow.translated_at().filter(|at| !at.is_plain())
+    netfilter_translation(case)
+}
+
+/// Where the request was translated, unless a program or a switch did that and has its own way back.
+pub fn netfilter_translation<'a>(case: &Case<'a>) -> Option<&'a Sighting> {
+    let Translation { at, author } = case.flow.translation().filter(|it| !it.at.is_plain())?;
+    let is_others = author == Author::Switch || super::rewriting::of_request(case).is_some();
+    (!is_others).then_some(at)
 }
 
 /// Such as "reached the client from 10.244.1.2:53 instead of 10.96.0.10:53".
 pub fn arrived_wrong(case: &Case) -> String {
-    let (is, should_be) = (case.last().tuple().src, case.flow.asked().dst);
+    let is = case.trip.reading().map_or(case.last().tuple().src, |(_, told)| told.source);
+    let should_be = case.flow.target();
     format!("reached the client from {} instead of {}", case.address(is), case.address(should_be))
 }
 
@@ -100,7 +109,7 @@ fn bridged_past_nat(case: &Case) -> Option<Explanation> {
         case.place(place),
         arrived_wrong(case)
     );
-    let (from, to) = (&came.seen.device.name, &went.seen.device.name);
+    let (from, to) = (case.device(came), case.device(went));
     let has_no_entry = went.seen.tracking == Tracking::None;
     let hooks = if has_no_entry { " with no conntrack entry: no netfilter hook ran" } else { "" };
     let found = Explanation::new(format!("reply lost its un-DNAT on {}", bridge.name), summary)
@@ -259,6 +268,8 @@ fn bypassed_nat_node(case: &Case) -> Option<Explanation> {
         || namespace.owner_of(last.outer_tuple().dst.ip()).is_some();
     let is_from_outside = !case.about(request).is_from_pod(sent_on);
     require(has_arrived || is_from_outside && last.is_transmit() && !is_for_nat_node)?;
+    let way_out = namespace.link(sent_on.seen.device.index)?;
+    require(way_out.kind != LinkKind::Bridge && !way_out.leads_to_pod())?;
     let went = reply.path().rfind(|at| at.is_transmit())?;
     let summary = format!(
         "{} translated the request without a masquerade, so the reply from {} went straight to {} and never came back there to get the source {}",

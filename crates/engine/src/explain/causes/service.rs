@@ -70,6 +70,13 @@ pub static NO_ENDPOINTS: Cause = Cause {
 fn no_endpoints(case: &Case) -> Option<Explanation> {
     let found = empty_port(case)?;
     require(!is_kept_local(case) && answered_for_balancer(case).is_none())?;
+    let (at, drop) = case.drop()?;
+    let is_ipvs = case.trip.find(|event| *event == Event::IpvsNoServer).is_some();
+    let found = found.assuming_if(
+        is_ipvs && drop.arrived_on != 0 && case.arrival(at).is_none(),
+        "it was not seen to come in, and may have been for another node's balancer address",
+        "trace again",
+    );
     Some(case.aside(|| kubernetes::why_empty(case, case.last().tuple().dst, found)))
 }
 

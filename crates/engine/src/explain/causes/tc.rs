@@ -1,10 +1,17 @@
 //! Someone else's tc program or filter takes the packet.
 
+use super::cilium;
 use super::prelude::*;
+use crate::explain::programs::{NETKIT, describe};
 use events::link::TcFilter;
 use events::observation::TcSite;
 
 pub static CAUSES: &[&Cause] = &[&DROP, &REDIRECT];
+
+pub fn filters<'a>(case: &Case<'a>, at: &Sighting, egress: bool) -> Option<&'a [TcFilter]> {
+    let (netns, device) = (at.seen.netns, at.seen.device.index);
+    ask!(case, at.place(), TcFilters { netns, device, egress }).map(Vec::as_slice)
+}
 
 /// One tc hook, and which of its programs and filters can have acted.
 struct Hook<'a> {
@@ -16,9 +23,8 @@ struct Hook<'a> {
 impl<'a> Hook<'a> {
     /// `verb` is the word that a classic filter's action would have.
     fn of(case: &Case<'a>, at: &'a Sighting, site: TcSite, verb: &str) -> Self {
-        let (netns, device, egress) = (at.seen.netns, at.seen.device.index, site.egress);
-        let filters = ask!(case, at.place(), TcFilters { netns, device, egress });
-        let all = filters.into_iter().flatten();
+        let egress = site.egress;
+        let all = filters(case, at, egress).into_iter().flatten().filter(|it| it.kind != NETKIT);
         let (mut programs, mut classic): (Vec<_>, Vec<_>) =
             all.partition(|it| it.priority.is_none());
         classic.retain(|it| {
@@ -42,8 +48,21 @@ impl<'a> Hook<'a> {
         Self { at, egress, suspects: programs }
     }
 
+    /// netkit runs its programs while it hands a packet from one end to the other.
+    fn between(case: &Case<'a>, sent: &'a Sighting, got: &'a Sighting) -> Option<Self> {
+        require(
+            sent.is_transmit()
+                && (sent.place(), &sent.seen.device) != (got.place(), &got.seen.device),
+        )?;
+        [(got, false), (sent, true)].into_iter().find_map(|(at, egress)| {
+            let all = filters(case, at, egress).into_iter().flatten();
+            let suspects: Vec<_> = all.filter(|it| it.kind == NETKIT).collect();
+            (!suspects.is_empty()).then_some(Self { at, egress, suspects })
+        })
+    }
+
     fn direction(&self) -> &'static str {
-        if self.egress { "egress" } else { "ingress" }
+        programs::direction(self.egress)
     }
 
     /// The hook was seen to act. Which of its programs did is known only if there is one suspect.
@@ -96,18 +115,6 @@ impl<'a> Hook<'a> {
     }
 }
 
-fn describe(filter: &TcFilter) -> String {
-    let slot =
-        filter.priority.map_or("TCX".into(), |priority| format!("tc filter priority {priority}"));
-    match (&filter.program_name, filter.program_id) {
-        (Some(name), Some(id)) => format!("BPF program {name} (id {id}, {slot})"),
-        (None, Some(id)) => format!("BPF program {id} ({slot})"),
-        _ => {
-            format!("the {} filter with action {} ({slot})", filter.kind, filter.actions.join(", "))
-        }
-    }
-}
-
 /// That the destination is the node's own, which is what such programs tend not to know.
 fn local_destination(case: &Case, at: &Sighting) -> Option<String> {
     let address = at.outer_tuple().dst.ip();
@@ -120,14 +127,17 @@ fn local_destination(case: &Case, at: &Sighting) -> Option<String> {
     Some(format!("{address} is a local address on {}{state}", link.name))
 }
 
-fn advice(case: &Case, at: &Sighting) -> &'static str {
-    match local_destination(case, at) {
-        Some(_) => {
+fn advice(case: &Case, at: &Sighting) -> String {
+    let owner = || case.node_namespace(at.place())?.owner_of(at.outer_tuple().dst.ip());
+    let account = case.drop().and_then(|(_, drop)| drop.cilium);
+    match account {
+        _ if account.is_none_or(cilium::is_of_routing) && owner().is_some_and(|link| !link.up) => {
             "upgrade or configure whatever loaded it so that it passes this local address to the \
-             host's stack. For Cilium: 1.17 or later, bpf.hostLegacyRouting, or a local redirect policy"
+             host's stack. For Cilium: 1.17 or later, bpf.hostLegacyRouting, or a local redirect policy".into()
         }
+        Some(account) => cilium::advice(account),
         None => {
-            "ask whatever loaded it (a CNI's network policy, as a rule) why, and allow the traffic there"
+            "ask whatever loaded it (a CNI's network policy, as a rule) why, and allow the traffic there".into()
         }
     }
 }
@@ -139,7 +149,8 @@ pub static DROP: Cause = Cause {
     happens: "CNIs such as Cilium and Calico route and filter in BPF programs on a device's tc \
               hooks, before netfilter. Their drops show in no rule counter.",
     evidence: "The kernel reported the drop on that hook. Markers between TCX programs, and a \
-               kprobe on clsact filters, show which one acted.",
+               kprobe on clsact filters, show which one acted. A netkit device's programs are found too, \
+               and Cilium's own reason is read on its way to the agent.",
     remedy: "Ask the program's owner why: `cilium monitor --type drop`, for one. If the destination \
              is a local address on a down device, as node-local DNS has, the program does not count \
              it as local; the device is not at fault.",
@@ -148,12 +159,19 @@ pub static DROP: Cause = Cause {
 };
 
 fn dropped(case: &Case) -> Option<Explanation> {
-    let (at, drop) = case.drop().filter(|(_, drop)| drop.is_tc())?;
-    let egress = drop.is(DropReason::TcEgress) || drop.tc.egress && !drop.is(DropReason::TcIngress);
-    let hook = Hook::of(case, at, TcSite { egress, ..drop.tc }, "drop");
-    let unseen = if egress { "" } else { ", before the stack saw it" };
+    let (at, drop) = case.drop()?;
+    let hook = if drop.is_in(Subsystem::Netkit) {
+        Hook::between(case, case.trip.path().rfind(|it| it.is_hop())?, at)?
+    } else {
+        require(drop.is_tc())?;
+        let egress =
+            drop.is(DropReason::TcEgress) || drop.tc.egress && !drop.is(DropReason::TcIngress);
+        Hook::of(case, at, TcSite { egress, ..drop.tc }, "drop")
+    };
+    let unseen = if hook.egress { "" } else { ", before the stack saw it" };
     let summary = format!("{} was dropped by {}{unseen}", case.packet(at), hook.culprit(case));
-    Some(hook.explanation(case, "dropped", summary).seen(at, reasons::account(drop)))
+    let found = hook.explanation(case, "dropped", summary).seen(at, reasons::account(drop));
+    Some(drop.cilium.into_iter().fold(found, cilium::add_account))
 }
 
 pub static REDIRECT: Cause = Cause {
@@ -180,24 +198,28 @@ fn redirected(case: &Case) -> Option<Explanation> {
 }
 
 fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Explanation> {
-    let place = came.place();
     let mut later = case.trip.path().skip_while(|at| !std::ptr::eq(*at, came)).skip(1).peekable();
-    let site =
-        later.next_if(|at| matches!(at.seen.event, Event::Redirect(_))).map(|at| &at.seen.event);
-    let site = if let Some(Event::Redirect(site)) = site { Some(*site) } else { None };
+    let redirect = later.next_if(|at| matches!(at.seen.event, Event::Redirect(_)));
+    let site = if let Some(Event::Redirect(site)) = redirect.map(|at| &at.seen.event) {
+        Some(*site)
+    } else {
+        None
+    };
     let next = later.find(|at| !matches!(at.seen.event, Event::Redirect(_)))?;
     require(next.tuple() == came.tuple() && next.tunnel().is_some() == came.tunnel().is_some())?;
     let has_failed = next.drop().is_some_and(|drop| drop.is_in(Subsystem::Redirect));
     let is_seen = site.is_some() || next.seen.redirected && !came.seen.redirected || has_failed;
     require(is_seen || skipped_the_stack(case, came, next))?;
-    let namespace = case.node_namespace(place)?;
+    let netkit = redirect.and_then(|at| Hook::between(case, came, at));
+    let came = netkit.as_ref().map_or(came, |hook| hook.at);
+    let (place, namespace) = (came.place(), case.node_namespace(came.place())?);
     let site = site.unwrap_or(TcSite { egress: came.is_transmit(), ..TcSite::default() });
-    let hook = Hook::of(case, came, site, "redirect");
+    let hook = netkit.unwrap_or_else(|| Hook::of(case, came, site, "redirect"));
     require(!hook.suspects.is_empty())?;
 
     let (dst, has_left) = (came.outer_tuple().dst, next.is_transmit());
-    let is_nat_due =
-        case.kind == WrongSource && case.flow.translated_at().is_some_and(|at| at.place() == place);
+    let is_nat_due = case.kind == WrongSource
+        && super::reply::netfilter_translation(case).is_some_and(|at| at.place() == place);
     let is_untranslated = case.is_request() && case.flow.backend().is_none();
     let is_service = || {
         case.selector.is_service(dst)
@@ -233,7 +255,11 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Explanati
     let summary = format!(
         "{} was redirected to {} by {}{}, so {harm}",
         case.packet(came),
-        next.seen.device.name,
+        if next.place() == place {
+            next.seen.device.name.to_string()
+        } else {
+            case.place(next.place())
+        },
         hook.culprit(case),
         if hook.egress { "" } else { ", past the host's stack" }
     );
@@ -246,6 +272,10 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Explanati
 
 /// The packet went from one device to another, and was neither tracked, routed nor bridged.
 fn skipped_the_stack(case: &Case, came: &Sighting, next: &Sighting) -> bool {
+    // `bpf_redirect_peer` puts it straight into another namespace.
+    if came.is_receive() && next.node == came.node && next.place() != came.place() {
+        return true;
+    }
     let went_on = came.is_receive() && next.is_transmit() && next.place() == came.place();
     let is_unrouted = || {
         next.packet.ttl == came.packet.ttl

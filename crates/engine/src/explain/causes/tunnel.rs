@@ -12,6 +12,7 @@ pub static CAUSES: &[&Cause] =
 pub fn carrier(tunnel: &Tunnel) -> String {
     match tunnel.kind {
         TunnelKind::Ipip => "IP protocol 4 (IPIP)".into(),
+        TunnelKind::Esp if tunnel.tuple.dst.port() == 0 => "IP protocol 50 (ESP)".into(),
         _ => format!("UDP port {}", tunnel.tuple.dst.port()),
     }
 }
@@ -87,7 +88,9 @@ fn port_mismatch(case: &Case) -> Option<Explanation> {
         Some(own) if link.up => format!("{} listens on port {own}", link.name),
         _ => format!("{} is down", link.name),
     };
-    let configured = if devices.is_empty() {
+    let configured = if tunnel.kind.is_encrypted() {
+        format!("{kind} does not listen on it")
+    } else if devices.is_empty() {
         format!("there is no {kind} device")
     } else {
         list(devices.iter().map(describe))

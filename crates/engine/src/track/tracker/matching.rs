@@ -12,7 +12,7 @@ use crate::track::flow::{Flow, FlowId};
 use crate::track::index::{Key, fragment_id};
 use crate::track::trip::{Role, Sighting};
 use crate::track::trips::continues;
-use crate::track::{Purpose, dns, lookalikes};
+use crate::track::{dns, lookalikes};
 use events::packet::{Body, Tcp};
 use events::{Packet, Tuple};
 
@@ -99,6 +99,7 @@ impl Tracker {
             Body::Tcp(tcp) => {
                 let is_same = |opening: &Tcp| opening.is_opening() && opening.seq == tcp.seq;
                 tcp.is_opening() && !flow.trips[0].tcp().is_some_and(is_same)
+                    || answers_another_syn(flow, tcp)
             }
             _ if role == Role::Reply => false,
             _ if *is_expired => sighting.is_hop(),
@@ -210,13 +211,13 @@ impl Tracker {
     }
 
     /// The datagram goes to a socket that has just written to another port of its sender.
-    pub(super) fn as_side_answer(&self, sighting: &Sighting) -> Option<Purpose> {
+    pub(super) fn follows_request(&self, sighting: &Sighting) -> bool {
         let Packet { protocol, tuple, body: Body::Udp(None), .. } = *sighting.packet else {
-            return None;
+            return false;
         };
-        let asker = self.index.get(Key::client(sighting, protocol, tuple.dst, None))?;
-        let asked = self.flows[&asker].flow.asked().dst;
-        (asked.ip() == tuple.src.ip() && asked != tuple.src).then_some(Purpose::SideAnswer)
+        let asker = self.index.get(Key::client(sighting, protocol, tuple.dst, None));
+        let asked = asker.map(|id| self.flows[&id].flow.asked().dst);
+        asked.is_some_and(|asked| asked.ip() == tuple.src.ip() && asked != tuple.src)
     }
 
     fn by_fragment(&self, sighting: &Sighting) -> Option<(FlowId, Role)> {
@@ -234,6 +235,18 @@ impl Tracker {
             .rfind(|trip| trip.sightings().iter().any(is_sibling))?;
         Some((id, trip.role))
     }
+}
+
+/// NAT can give another connection's SYN-ACK the addresses of one that is open already.
+fn answers_another_syn(flow: &Flow, tcp: &Tcp) -> bool {
+    let mut sent = flow.trips_of(Role::Request).filter_map(|trip| trip.tcp());
+    let is_its_syn =
+        |syn: &Tcp| syn.is_opening() && tcp.ack.wrapping_sub(syn.seq) <= u16::MAX.into();
+    tcp.has(Tcp::SYN)
+        && tcp.has(Tcp::ACK)
+        && flow.has_opening()
+        && sent.clone().any(|it| it.has(Tcp::ACK))
+        && !sent.any(is_its_syn)
 }
 
 /// The client's socket writes straight to the address that NAT gave its other conversation.

@@ -20,6 +20,7 @@ use events::packet::{Body, DNS_PORT, Tcp};
 use events::{Event, Tuple};
 
 const RECENT_TRIPS: usize = 16;
+const MOST_FUNCTIONS: usize = 512;
 
 pub struct Placed {
     pub flow: FlowId,
@@ -61,6 +62,9 @@ impl Tracker {
         if sighting.call().is_some() {
             return self.open_for_call(sighting);
         }
+        if matches!(sighting.seen.event, Event::Function(_)) {
+            return self.place_function(sighting);
+        }
         self.clues.note_dhcp(&sighting);
         let is_to_all = sighting.is_hop()
             && sighting.seen.ethernet.is_some_and(|ethernet| ethernet.dst.0 == [0xff; 6]);
@@ -86,6 +90,19 @@ impl Tracker {
         self.flows.get_mut(&flow)?.flow.trips.push(Trip::new(role, 0, call));
         self.sightings += 1;
         Some(Placed { flow, role, has_new_addresses: true, questions: Vec::new() })
+    }
+
+    fn place_function(&mut self, hit: Sighting) -> Option<Placed> {
+        let fingerprint = hit.packet.fingerprint();
+        let flow = self.index.get(Key::packet(fingerprint))?;
+        let shares_an_end =
+            |at: &Sighting| at.tuple().src == hit.tuple().src || at.tuple().dst == hit.tuple().dst;
+        let is_own = |trip: &&mut Trip| {
+            trip.fingerprint == fingerprint && trip.sightings().iter().any(shares_an_end)
+        };
+        let trip = self.flows.get_mut(&flow)?.flow.trips.iter_mut().rev().find(is_own)?;
+        (trip.functions.len() < MOST_FUNCTIONS).then(|| trip.functions.push(hit))?;
+        Some(Placed { flow, role: trip.role, has_new_addresses: false, questions: Vec::new() })
     }
 
     fn place_in_flow(&mut self, sighting: Sighting) -> Option<Placed> {
@@ -153,6 +170,8 @@ impl Tracker {
         let packet = &sighting.packet;
         let tcp_drop = sighting.drop().filter(|drop| drop.is_in(Subsystem::Tcp));
         let is_only_remark = matches!(sighting.seen.event, Event::Deliver(_) | Event::Flood)
+            || sighting.is_sequel()
+            || sighting.is_opaque() && packet.tuple.dst.port() == 0
             || sighting.is_tidying()
             || sighting.is_drop_for(DropReason::OtherHost)
             || sighting.is_icmp_arrival()
@@ -174,7 +193,9 @@ impl Tracker {
         let is_dns =
             packet.dns().is_some() || packet.tcp().is_some() && (packet.is_dns_port() || asks_dns);
         let flow = Flow::new(id, Label::of(sighting, 0), packet.protocol, is_dns);
-        let purpose = purpose::at_opening(sighting).or_else(|| self.as_side_answer(sighting));
+        let is_side_answer = self.clues.is_side_answer(sighting, self.follows_request(sighting));
+        let purpose =
+            purpose::at_opening(sighting).or(is_side_answer.then_some(Purpose::SideAnswer));
         self.flows.insert(id, Tracked::new(flow, purpose));
         if packet.tcp().is_some_and(Tcp::is_opening) {
             self.pair_families(id, sighting);
@@ -198,7 +219,10 @@ impl Tracker {
         let mut recent = (0..trips.len()).rev().take(RECENT_TRIPS);
         let trip = recent
             .find(|&at| trips[at].role == role && continues(&trips[at], &sighting, fingerprint));
-        if trip.is_none() && (sighting.is_tidying() || is_lone_copy(&tracked.flow, &sighting)) {
+        let is_spare = || {
+            sighting.is_sequel() || sighting.is_tidying() || is_lone_copy(&tracked.flow, &sighting)
+        };
+        if trip.is_none() && is_spare() {
             return Some(false);
         }
         if trip.is_none() && role == Role::Request {
