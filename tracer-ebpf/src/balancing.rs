@@ -139,7 +139,7 @@ fn on_return(errno: u32) -> Option<()> {
         return BALANCED.remove(key).ok();
     }
     *value(HAS_BALANCED.get_ptr_mut(0))? = 1;
-    BALANCED.insert(key, &balance, 0).ok()
+    BALANCED.insert(key, balance, 0).ok()
 }
 
 /// Whether this thread's failed send has been reported already, as a program's doing.

@@ -72,8 +72,8 @@ pub fn divert_address(ctx: TcContext) -> i32 {
 /// Puts packets for `ADDRESS` straight into the pod behind `DEVICE`.
 #[classifier]
 pub fn into_peer(ctx: TcContext) -> i32 {
-    // SAFETY: as in `redirect`.
     if is_for_address(&ctx) {
+        // SAFETY: as in `redirect`.
         unsafe { bpf_redirect_peer(setting(&DEVICE), 0) as i32 }
     } else {
         TC_ACT_UNSPEC

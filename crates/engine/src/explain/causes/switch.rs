@@ -10,17 +10,14 @@ use events::packet::Body;
 
 pub static CAUSES: &[&Cause] = &[&DROP, &NAT_NOT_UNDONE];
 
-fn passes<'a>(
-    trip: &'a Trip,
+fn passes(
+    trip: &Trip,
     place: Place,
-) -> impl DoubleEndedIterator<Item = (&'a Sighting, &'a SwitchPass)> + Clone {
+) -> impl DoubleEndedIterator<Item = (&Sighting, &SwitchPass)> + Clone {
     trip.within(place).filter_map(|at| Some((at, at.switch_pass()?)))
 }
 
-fn actions<'a>(
-    trip: &'a Trip,
-    place: Place,
-) -> impl DoubleEndedIterator<Item = &'a SwitchAction> + Clone {
+fn actions(trip: &Trip, place: Place) -> impl DoubleEndedIterator<Item = &SwitchAction> + Clone {
     passes(trip, place).flat_map(|(_, pass)| pass.actions.iter().flatten())
 }
 
