@@ -55,9 +55,19 @@ fn twenty_thousand_unanswered_lookups_a_second_all_fail_and_are_all_saved() {
 
 #[test]
 #[ignore = "needs GNU time"]
-fn as_many_lookups_that_are_answered_in_time_are_all_ok() {
-    let output = within_100_mb(&lookups(20_000, 6, Some(2 * SECOND)), "in");
-    assert_eq!((output.status, &output.summary()["ok"]), (0, &120_001.into()), "{}", output.stdout);
+fn as_many_lookups_that_are_answered_are_all_ok_or_all_slow() {
+    let folder = lookups(20_000, 6, Some(2 * SECOND));
+    for (arguments, verdict, flows) in
+        [("in --slow 3s", "ok", 120_001), ("in", "degraded", 120_000)]
+    {
+        let output = within_100_mb(&folder, arguments);
+        assert_eq!(
+            (output.status, &output.summary()[verdict]),
+            (0, &flows.into()),
+            "{}",
+            output.stdout
+        );
+    }
 }
 
 #[test]

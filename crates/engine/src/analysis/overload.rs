@@ -179,11 +179,16 @@ impl Analysis {
         let group = &stub.group;
         let conclusion = group.conclusion.get();
         let witness = conclusion.and_then(|it| it.report.as_ref());
+        let slow = self.clock(stub.began, false).slow_answer();
         let was_seen_to_fail = group.kind.is_observed();
         let alike = || Some(finding(stub, group.kind, group.description, witness));
         let (verdict, note, finding) = match stub.fate {
             Fate::Answered(_) | Fate::Resumed if was_seen_to_fail => {
                 (Verdict::Degraded, None, alike())
+            }
+            Fate::Answered(after) if group.is_dns && after >= slow => {
+                let cause = crate::explain::description(BreakKind::Slow, None);
+                (Verdict::Degraded, None, Some(finding(stub, BreakKind::Slow, cause, None)))
             }
             Fate::Answered(_) => (Verdict::Ok, None, None),
             Fate::Resumed => return None,

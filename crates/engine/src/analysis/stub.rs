@@ -27,7 +27,7 @@ pub struct Group {
     pub kind: BreakKind,
     pub description: &'static Cause,
     origin: Place,
-    is_dns: bool,
+    pub is_dns: bool,
     pub has_witness: Cell<bool>,
     pub conclusion: OnceCell<Box<Conclusion>>,
 }
