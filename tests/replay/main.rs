@@ -5,6 +5,7 @@
 mod corpus;
 mod docs;
 mod properties;
+mod redaction;
 
 use std::collections::BTreeSet;
 
@@ -25,7 +26,8 @@ fn each_recording_gives_what_its_scenario_expects() {
         // These look at what only the binary prints.
         case.checks.clear();
         let kprobes = streams[0].starts[0].coverage.missing.iter().all(|it| it.probe != "kprobes");
-        Judge { case: &case, kprobes }.all(&Vec::from_iter(streams.iter().map(trace)))
+        Judge { case: &case, kprobes, is_emulated: recorded.kernel != "local" }
+            .all(&Vec::from_iter(streams.iter().map(trace)))
     });
 }
 

@@ -35,6 +35,9 @@ struct Options {
     /// Scenarios to run at once
     #[arg(long, short, default_value_t = 3, value_parser = clap::value_parser!(u8).range(1..))]
     jobs: u8,
+    /// Run each scenario this many times, with the seeds from --seed on, to find what is flaky
+    #[arg(long, value_name = "COUNT", default_value_t = 1)]
+    repeat: u64,
     /// Varies device names, addresses and ports
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -120,9 +123,15 @@ fn run(options: Options) -> Result<bool> {
         }
         return scenario.with_play(&settings, |play| shell(play, options.command))?;
     }
-    let tally = runner::run(&chosen, &settings, options.jobs.into());
-    println!("{tally}");
-    Ok(tally.failed.is_empty())
+    let mut settings = settings;
+    let mut all_passed = true;
+    for seed in seed..seed + options.repeat {
+        settings.seed = seed;
+        let tally = runner::run(&chosen, &settings, options.jobs.into());
+        println!("{tally}");
+        all_passed &= tally.failed.is_empty();
+    }
+    Ok(all_passed)
 }
 
 fn choose(options: &Options) -> Result<Vec<Scenario>> {

@@ -146,7 +146,11 @@ impl Play<'_> {
     }
 
     pub fn judge(&self) -> Judge<'_> {
-        Judge { case: self.case, kprobes: Feature::Kprobes.is_present() }
+        Judge {
+            case: self.case,
+            kprobes: Feature::Kprobes.is_present(),
+            is_emulated: Feature::Guest.is_present(),
+        }
     }
 
     /// Seconds after which an answer that should not come is given up.

@@ -5,12 +5,14 @@
 
 mod capture;
 mod cli;
+mod diff;
 mod doctor;
 mod kube;
 mod node;
 mod probe;
 mod remote;
 mod view;
+mod watch;
 
 pub use cli::main;
 pub use view::in_every_view;

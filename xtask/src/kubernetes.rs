@@ -25,12 +25,14 @@ const PROGRAMS: [&str; 5] =
 pub struct Checks {
     built: Scratch,
     programs: PathBuf,
+    prometheus: PathBuf,
 }
 
 impl Checks {
     pub fn prepare(profile: Profile) -> Result<Self> {
         install::packages(&[lab::TOOLS, guest::TOOLS, TOOLS].concat())?;
-        let checks = Self { programs: programs()?, built: Scratch::new()? };
+        let checks =
+            Self { programs: programs()?, prometheus: prometheus()?, built: Scratch::new()? };
         let built = &checks.built.0;
         command("cargo").args(["build", "--package", "svctrace-lab"]).run()?;
         fs::copy(paths::target().join("debug").join(PROGRAM), built.join(PROGRAM))?;
@@ -73,8 +75,36 @@ impl Checks {
 
     fn argv(&self, args: &[String]) -> Vec<String> {
         let paths = [self.built.0.join(PROGRAM), "--tools".into(), self.programs.clone()];
-        [&paths.map(|path| path.display().to_string()), args].concat()
+        let env = ["env".into(), format!("SVCTRACE_LAB_PROMETHEUS={}", self.prometheus.display())];
+        [&env[..], &paths.map(|path| path.display().to_string()), args].concat()
     }
+}
+
+pub fn prometheus() -> Result<PathBuf> {
+    install::unpacked("prometheus", &["prometheus"])
+}
+
+/// The alert rules and the systemd unit of deploy/, by the programs that read them.
+pub fn check_deployment() -> Result<()> {
+    let promtool = prometheus()?.join("usr/bin/promtool");
+    command(&promtool).args(["check", "rules", "deploy/alerts.yaml"]).run()?;
+    command(&promtool).args(["test", "rules", "tests/alerts.yaml"]).run()?;
+    // The unit's program must exist, and an unknown setting is only a warning.
+    let (scratch, systemd) =
+        (Scratch::new()?, install::unpacked("systemd", &["systemd", "libsystemd-shared"])?);
+    let unit = scratch.0.join("svctrace-watch.service");
+    let text = fs::read_to_string(paths::root().join("deploy/svctrace-watch.service"))?;
+    fs::write(&unit, text.replace("/usr/local/bin/svctrace", "/bin/true"))?;
+    let libraries =
+        ["usr/lib/x86_64-linux-gnu/systemd", "usr/lib/x86_64-linux-gnu"].map(|it| systemd.join(it));
+    let mut verify = command(systemd.join("usr/bin/systemd-analyze"));
+    verify
+        .env("LD_LIBRARY_PATH", std::env::join_paths(libraries)?)
+        .env("SYSTEMD_UNIT_PATH", systemd.join("usr/lib/systemd/system"));
+    let output = verify.arg("verify").arg(unit).output()?;
+    let complaints = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success() && !complaints.contains("svctrace-watch"), "{complaints}");
+    Ok(())
 }
 
 /// Stands in for the pause image, and for applications.

@@ -89,7 +89,7 @@ enum Task {
         #[arg(long)]
         boot: bool,
     },
-    /// Check the dependencies' licences, and that `cargo install` works from git and from a package
+    /// Check the files in deploy/, the dependencies' licences, and that `cargo install` works from git and from a package
     Installs,
     /// Measure what tracing costs, beside no tracer and tcpdump
     Bench {
@@ -128,9 +128,8 @@ fn main() -> ExitCode {
             let profile = if dev { Profile::Dev } else { Profile::Release };
             dist::release(profile, arch.unwrap_or(Arch::HOST), boot)
         }
-        Task::Installs => {
-            dist::licences::check().and_then(|()| dist::installs::check(&Lab::build()?))
-        }
+        Task::Installs => (kubernetes::check_deployment().and_then(|()| dist::licences::check()))
+            .and_then(|()| dist::installs::check(&Lab::build()?)),
         Task::Bpf { clippy: true, .. } => bpf::clippy(),
         Task::Bpf { check: true, .. } => bpf::check(),
         Task::Bpf { .. } => bpf::rebuild(),

@@ -24,7 +24,10 @@ const FOUNDING: [&str; 5] = [
 ];
 
 /// These try user space rather than the probes, so another kernel adds little.
-const KERNEL_ASIDE: [&str; 9] = [
+const KERNEL_ASIDE: [&str; 12] = [
+    "diff/",
+    "habits/",
+    "watch/",
     "capture/",
     "chain/beside-load",
     "chain/libc",
@@ -53,14 +56,23 @@ pub struct Outcome {
     passed: BTreeSet<String>,
     failed: BTreeSet<String>,
     skipped: BTreeSet<String>,
+    /// What the lab said of each failure, to be said again at the end of a long log.
+    details: Vec<String>,
     status: i32,
 }
 
 impl Outcome {
+    fn repeat_failures(&self) {
+        self.details.iter().take(40).for_each(|line| println!("{line}"));
+    }
+
     fn of(kernel: &str, run: impl FnOnce(&mut dyn FnMut(&str)) -> Result<i32>) -> Result<Self> {
         let mut outcome = Self::default();
         let status = run(&mut |line| {
             println!("[{kernel}] {line}");
+            if line.starts_with("FAIL") || line.starts_with("      ") {
+                outcome.details.push(format!("[{kernel}] {line:.400}"));
+            }
             match line.split("  ").collect::<Vec<_>>()[..] {
                 ["pass", name, ..] => outcome.passed.insert(name.into()),
                 ["FAIL", name, ..] => outcome.failed.insert(format!("{name} on {kernel}")),
@@ -107,6 +119,7 @@ pub fn run_here(lab: &Lab, plan: Plan) -> Result<Outcome> {
     let (args, _) = plan.on("local")?;
     let here = || Outcome::of("local", |each_line| lab.run_here(&args, each_line));
     let local = phase("scenarios on this kernel", here)?;
+    local.repeat_failures();
     ensure!(local.status == 0, "scenarios failed: {:#?}", local.failed);
     Ok(local)
 }
@@ -122,6 +135,7 @@ pub fn run_in_guests(lab: &Lab, local: Outcome, plan: Plan) -> Result<()> {
     let (passed, failed) = (total(|it| &it.passed), total(|it| &it.failed));
     let skipped = total(|it| &it.skipped);
     println!("{} passed, {} failed, {} skipped", passed.len(), failed.len(), skipped.len());
+    outcomes.iter().for_each(Outcome::repeat_failures);
     ensure!(outcomes.iter().all(|it| it.status == 0), "scenarios failed: {failed:#?}");
     let nowhere: BTreeSet<_> = skipped.iter().filter(|name| !passed.contains(name)).collect();
     ensure!(nowhere.is_empty(), "these scenarios ran on no kernel: {nowhere:#?}");

@@ -45,6 +45,7 @@ fn tools() -> Result<()> {
     lab::firewalls()?;
     lab::datapaths()?;
     lab::servers(&[])?;
+    kubernetes::prometheus()?;
     bpf::Toolchain::install().map(drop)
 }
 
@@ -54,6 +55,7 @@ fn sources_and_packages(lab: &Lab) -> Result<()> {
     })?;
     phase("BPF objects", || bpf::check().and_then(|()| bpf::clippy()))?;
     phase("the report's script", script)?;
+    phase("the files in deploy/", kubernetes::check_deployment)?;
     phase("clippy", clippy)?;
     phase("unit and property tests", unit_tests)?;
     phase("licences and installs", || {

@@ -10,7 +10,7 @@ pub mod report;
 mod track;
 
 pub use analysis::{Analysis, DEFAULT_TIMEOUT, Options, Placement, Tally, Update};
-pub use explain::{Cause, Family, causes, knows_drop_reason, shown};
+pub use explain::{Cause, Family, causes, drop_reason_in_words, shown};
 pub use locate::SETTLE;
 pub use track::flow::{Flow, FlowId};
 pub use track::trip::Role;

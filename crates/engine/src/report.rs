@@ -12,7 +12,7 @@ pub use crate::track::flow::Label;
 use events::kernel::{DropReason, Function, LinkKind};
 use events::rule::Rule;
 use events::socket::Process;
-use events::{Entry, Protocol, Timestamp};
+use events::{Entry, NodeId, Protocol, Query, Timestamp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -90,6 +90,15 @@ pub struct Report {
     /// The observation at which it went wrong.
     #[serde(skip)]
     pub culprit: Option<Entry>,
+    #[serde(skip)]
+    pub stages: Vec<Stage>,
+}
+
+/// One namespace on a request's way, as the questions whose answers say how it was set up.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stage {
+    pub node: NodeId,
+    pub queries: Vec<Query>,
 }
 
 /// What only a TCP flow has.

@@ -15,6 +15,7 @@ use super::link::{
 use super::observation::Mac;
 use super::rule::IpvsConnections;
 use super::rule::{RuleQuery, RuleSearch, ServiceRules};
+use super::snapshot::{Setting, Subject};
 use super::socket::Socket;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -115,6 +116,10 @@ pub enum Query {
         netns: u32,
         socket: super::Tuple,
     },
+    Snapshot {
+        netns: u32,
+        of: Subject,
+    },
     /// This one and the next are for the Kubernetes API. `port` is given for a destination.
     Holder {
         address: IpAddr,
@@ -149,6 +154,7 @@ impl Query {
             | Self::IpvsConnections { netns, .. }
             | Self::WireguardPeers { netns, .. }
             | Self::SocketTarget { netns, .. }
+            | Self::Snapshot { netns, .. }
             | Self::Service { netns, .. } => Some(*netns),
             Self::Rule(query) => Some(query.netns),
             Self::Holder { .. } | Self::ServiceSpec { .. } => None,
@@ -186,6 +192,7 @@ pub enum Answer {
     IpvsConnections(IpvsConnections),
     WireguardPeers(Vec<WireguardPeer>),
     SocketTarget(Option<SocketAddr>),
+    Snapshot(Vec<Setting>),
     Holder(Option<Holder>),
     ServiceSpec(Option<Box<ServiceSpec>>),
 }

@@ -13,14 +13,14 @@ use super::observation::Mac;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Namespace {
-    /// `namespace/pod` for a pod, else its name in /run/netns, else `host` or `netns INODE`.
+    /// `namespace/pod` for a pod, else a container's name, else its name in /run/netns, else `host` or `netns INODE`.
     pub name: String,
     pub is_pod: bool,
     /// It is the machine's first namespace, where a command runs with no prefix.
     pub is_host: bool,
     #[serde(rename = "enter_command")]
     pub entrance: Entrance,
-    /// The id of the Docker container that it belongs to.
+    /// The id of the Docker or podman container that it belongs to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub container: Option<String>,
     pub links: Vec<Link>,

@@ -4,6 +4,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
+use super::filter::Filter;
 use super::{Protocol, Start};
 
 /// The values of one selector are alternatives; different selectors must all hold.
@@ -19,6 +20,8 @@ pub struct Selection {
     pub pods: Vec<String>,
     /// The same, with `:port` if only that port is meant.
     pub services: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filter: Option<Filter>,
     /// Not a selector: ranges that count as Service addresses.
     pub service_cidrs: Vec<IpNet>,
 }
@@ -30,6 +33,7 @@ impl Selection {
             && self.ports.is_empty()
             && self.protocols.is_empty()
             && self.dns_names.is_empty()
+            && self.filter.is_none()
             && !self.has_names()
     }
 

@@ -66,6 +66,7 @@ pub enum Record {
     Call(Box<FailedCall>),
     Fact(Box<Fact>),
     Loss(Box<Loss>),
+    Tally(Box<crate::incident::Tally>),
     /// Everything that this node saw before this time is already in the stream. Flows are
     /// concluded only at ticks.
     Tick,

@@ -80,6 +80,25 @@ pub fn iptables_comment(text: &str) -> Cow<'_, str> {
     Cow::Owned(format!("\"{escaped}\""))
 }
 
+/// Replaces `word` wherever it is not part of a longer name or address.
+pub fn replace_word(text: &str, word: &str, with: &str) -> String {
+    fn goes_on(mut next: impl Iterator<Item = char>) -> bool {
+        match next.next() {
+            Some('.' | '-') => next.next().is_some_and(char::is_alphanumeric),
+            other => other.is_some_and(char::is_alphanumeric),
+        }
+    }
+    let (mut out, mut from) = (String::new(), 0);
+    for (at, _) in text.match_indices(word).filter(|_| !word.is_empty()) {
+        let (before, after) = (&text[..at], &text[at + word.len()..]);
+        if !goes_on(before.chars().rev()) && !goes_on(after.chars()) {
+            out.extend([&text[from..at], with]);
+            from = at + word.len();
+        }
+    }
+    out + &text[from..]
+}
+
 /// The text before the first NUL.
 pub fn c_string(bytes: &[u8]) -> Cow<'_, str> {
     let end = bytes.iter().position(|&byte| byte == 0).unwrap_or(bytes.len());

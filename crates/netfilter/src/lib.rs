@@ -38,8 +38,9 @@ use self::search::Search;
 use self::services::Services;
 use events::Protocol;
 use events::link::Namespace;
-use events::rule::{Backend, RuleQuery, RuleSearch, ServiceRules};
+use events::rule::{Backend, Rule, RuleQuery, RuleSearch, ServiceRules};
 
+const MAX_POSSIBLE: usize = 16;
 const MAX_NAMESPACES: usize = 64;
 /// Rules and elements, at about 400 bytes each. The latest namespace is kept whatever its size.
 const MAX_SIZE: usize = 80_000;
@@ -65,6 +66,23 @@ impl Rulesets {
             cache.refresh(query.tuple.dst.is_ipv6(), Freshness::Current, reader)?;
             let journey = Journey { tables: &cache.tables(), query, namespace, exhaustive: false };
             Search { journey, reader, asked_at }.run()
+        })
+    }
+
+    /// All that can do the query's action to its packet, whether or not they ever have.
+    pub fn possible_rules(
+        &mut self,
+        query: &RuleQuery,
+        namespace: &Namespace,
+    ) -> io::Result<Vec<Rule>> {
+        self.with_cache(query.netns, |cache, reader| {
+            cache.refresh(query.tuple.dst.is_ipv6(), Freshness::Current, reader)?;
+            let journey = Journey { tables: &cache.tables(), query, namespace, exhaustive: false };
+            let hits = journey.reach(reader)?.hits;
+            hits.iter()
+                .take(MAX_POSSIBLE)
+                .map(|hit| describe::describe(hit, namespace, reader))
+                .collect()
         })
     }
 

@@ -13,6 +13,8 @@ pub use trace::{Finding, Flow, Trace};
 pub struct Judge<'a> {
     pub case: &'a Case,
     pub kprobes: bool,
+    /// The trace was made on an emulated processor.
+    pub is_emulated: bool,
 }
 
 impl Judge<'_> {
@@ -27,6 +29,7 @@ impl Judge<'_> {
 
     /// Judges a trace that saw every node.
     pub fn whole(&self, trace: &Trace) -> Result<()> {
+        let trace = &self.without_stalls(trace);
         ensure!(trace.lost_events() == 0, "{} events were lost", trace.lost_events());
         for attempt in self.case.attempts() {
             self.attempt(attempt, &attempt.expect, &flows_of(&attempt.client, trace))?;
@@ -45,6 +48,7 @@ impl Judge<'_> {
     /// Judges the trace of one node of several. It saw only part of the path, so unless the case
     /// asks for more it may be vague, but it may not be wrong.
     pub fn alone(&self, node: usize, trace: &Trace) -> Result<()> {
+        let trace = &self.without_stalls(trace);
         ensure!(trace.lost_events() == 0, "{} events were lost", trace.lost_events());
         let mut allowed = self.case.side_effects.clone();
         for attempt in self.case.attempts() {
@@ -82,6 +86,7 @@ impl Judge<'_> {
 
     /// Judges the trace made after the fix. Only a whole trace is sure to hold every client's flow.
     pub fn mended(&self, trace: &Trace, is_whole: bool) -> Result<()> {
+        let trace = &self.without_stalls(trace);
         ensure!(trace.lost_events() == 0, "{} events were lost", trace.lost_events());
         for flow in &trace.flows {
             ensure!(flow.findings.is_empty() && flow.verdict != "failed", "not healthy: {flow}");
@@ -91,6 +96,29 @@ impl Judge<'_> {
             ensure!(is_ok, "no ok flow for {}", attempt.client.description);
         }
         Ok(())
+    }
+
+    /// An emulated processor can hold any exchange up for a second, and svctrace is then right to
+    /// call it slow. That is a finding only where the case is about delay.
+    fn without_stalls(&self, trace: &Trace) -> Trace {
+        const SLOW: &str = "slow-reply";
+        let mut trace = trace.clone();
+        if self.is_emulated && self.case.attempts().all(|it| it.expect.cause != Some(SLOW)) {
+            let took_long = |flow: &Flow| {
+                let times =
+                    ["latency_ms", "handshake_ms"].map(|name| flow.rest.get(name)?.as_f64());
+                times.iter().flatten().any(|&millis| millis >= 1000.0)
+            };
+            let is_stalled = |it: &&mut Flow| {
+                it.verdict == "degraded"
+                    && it.findings.iter().all(|it| it.cause == SLOW)
+                    && took_long(it)
+            };
+            for flow in trace.flows.iter_mut().filter(is_stalled) {
+                (flow.verdict, flow.findings) = ("ok".into(), Vec::new());
+            }
+        }
+        trace
     }
 
     fn attempt(&self, attempt: &Attempt, expect: &Expect, flows: &[&Flow]) -> Result<()> {
@@ -113,6 +141,12 @@ impl Judge<'_> {
     fn is_claimed(&self, flow: &Flow) -> bool {
         self.case.attempts().any(|attempt| is_from(&attempt.client, flow))
     }
+}
+
+pub fn holds(text: &str, words: &[&str]) -> Result<()> {
+    let missing: Vec<_> = words.iter().filter(|word| !text.contains(**word)).collect();
+    ensure!(missing.is_empty(), "{missing:?} should be in:\n{text}");
+    Ok(())
 }
 
 pub fn flows_of<'a>(client: &Client, trace: &'a Trace) -> Vec<&'a Flow> {

@@ -20,8 +20,7 @@ const USERS: [(&str, &str); 3] =
 
 /// Idle threads and garbage collection are a third of a Go server's work, which emulation makes slow.
 pub const THRIFTY_GO: [(&str, &str); 2] = [("GOMAXPROCS", "1"), ("GOGC", "400")];
-const UNUSED_APIS: [&str; 6] = [
-    "apps/v1",
+const UNUSED_APIS: [&str; 5] = [
     "batch/v1",
     "autoscaling/v1",
     "autoscaling/v2",
@@ -126,7 +125,7 @@ impl Api {
             "kube-controller-manager",
             format!(
                 "--kubeconfig {} --leader-elect=false --secure-port 0 --root-ca-file {folder}/cert
-                 --controllers endpointslice-controller,serviceaccount-controller,{}",
+                 --controllers daemonset-controller,endpointslice-controller,serviceaccount-controller,{}",
                 api.kubeconfig("admin"),
                 "root-ca-certificate-publisher-controller"
             ),

@@ -13,7 +13,7 @@ use crate::kubelet::{self, CLIENT, SERVER, SERVICE};
 use crate::objects;
 use crate::world::{AMPLE_WAIT, ANNEX, World, blames, flow_to, holds, is_healthy, is_named};
 
-const TRACER_PODS: &str = "/api/v1/namespaces/svctrace/pods";
+pub const TRACER_PODS: &str = "/api/v1/namespaces/svctrace/pods";
 
 /// Starts a script as an operator would: in the unpacked release, with it and kubectl on the PATH.
 fn operator(world: &World, script: &str) -> Result<Process> {
@@ -38,22 +38,22 @@ pub fn shell(world: &World, script: &str) -> Result<String> {
 }
 
 /// With no more rights than deploy/rbac.yaml describes.
-fn cluster(world: &World, program: &str, options: &str) -> Result<Process> {
+pub fn cluster(world: &World, program: &str, options: &str) -> Result<Process> {
     let access = format!("--kubeconfig {} -n svctrace", world.api.kubeconfig("operator"));
     operator(world, &format!("exec {program} {access} {AMPLE_WAIT} --start-timeout 8m {options}"))
 }
 
-fn tracer_pods(world: &World) -> Result<Vec<Value>> {
+pub fn tracer_pods(world: &World) -> Result<Vec<Value>> {
     Ok(world.api.get(TRACER_PODS)?["items"].as_array().cloned().unwrap_or_default())
 }
 
-fn await_removal(world: &World) -> Result<()> {
+pub fn await_removal(world: &World) -> Result<()> {
     let kept = |pod: &Value| pod["metadata"]["deletionTimestamp"].is_null();
     ensure!(!tracer_pods(world)?.iter().any(kept), "a tracer pod was left behind");
     until("the tracer pods are gone", || Ok(tracer_pods(world)?.is_empty()))
 }
 
-fn fetch(world: &World) -> Result<String> {
+pub fn fetch(world: &World) -> Result<String> {
     connect(world, 80)
 }
 

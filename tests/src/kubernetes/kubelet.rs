@@ -111,7 +111,7 @@ fn start_on(world: &World, node: &Node) -> Result<Process> {
     });
     fs::write(format!("{folder}/kubelet.json"), config.to_string())?;
     let script = format!(
-        "for folder in /var/lib/kubelet /var/lib/containerd /var/lib/cni /var/log /run/containerd /run/netns /dev/shm
+        "for folder in /var/lib/kubelet /var/lib/containerd /var/lib/cni /var/lib/svctrace /var/log /run/containerd /run/netns /dev/shm
          do mkdir -p $folder; mount -t tmpfs tmpfs $folder; done
          mount --make-rshared /
          containerd --config {folder}/containerd.toml &

@@ -11,6 +11,7 @@ mod kubelet;
 mod objects;
 mod proxy;
 mod scale;
+mod watch;
 mod world;
 
 use std::path::PathBuf;
@@ -42,6 +43,7 @@ const CHECKS: &[Check] = &[
     ("api/proxy-behind", &[], findings::proxy_behind),
     ("api/selectors-and-replay", &[], findings::selectors_and_replay),
     ("api/probe", &[], findings::probe),
+    ("api/events", &[], watch::events),
     ("api/out-of-reach", &[], access::out_of_reach),
     ("api/mistakes", &[], access::mistakes),
     ("kubelet/two-nodes", &[Guest], cluster::two_nodes),
@@ -49,6 +51,7 @@ const CHECKS: &[Check] = &[
     ("kubelet/debug-node", &[Guest], cluster::debug_node),
     ("kubelet/pod-manifest", &[Guest], cluster::pod_manifest),
     ("kubelet/failing-nodes", &[Guest], cluster::failing_nodes),
+    ("kubelet/watch", &[Guest], watch::daemon_set),
     ("kubelet/client-dies", &[Guest], cluster::client_dies),
 ];
 

@@ -9,6 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use serde_json::Value;
+pub use svctrace_lab::judge::holds;
 use svctrace_lab::judge::{Flow, Trace};
 use svctrace_lab::plan::{BRIDGED, Dice, Lab, Pod, nth};
 use svctrace_lab::stage::{Process, Stage, output_of, sys};
@@ -198,11 +199,5 @@ pub fn is_healthy(flow: &Flow) -> Result<()> {
 pub fn is_named(flow: &Flow, names: [Option<&str>; 3]) -> Result<()> {
     let found = ["client_name", "service", "backend_name"].map(|key| flow.rest.get(key)?.as_str());
     ensure!(found == names, "{flow}\nhas the names {found:?} where {names:?} are due");
-    Ok(())
-}
-
-pub fn holds(text: &str, words: &[&str]) -> Result<()> {
-    let missing: Vec<_> = words.iter().filter(|word| !text.contains(**word)).collect();
-    ensure!(missing.is_empty(), "{missing:?} should be in:\n{text}");
     Ok(())
 }

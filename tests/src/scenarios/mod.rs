@@ -11,6 +11,7 @@ mod checksum;
 mod command_line;
 mod conntrack;
 mod delay;
+mod diff;
 mod doctor;
 mod endpoint;
 mod exchanges;
@@ -19,6 +20,7 @@ mod firewalls;
 mod fixes;
 mod functions;
 mod general;
+mod habits;
 mod harmless;
 mod healthy;
 mod hostile;
@@ -43,6 +45,7 @@ mod surroundings;
 mod switch;
 mod tc;
 mod tunnel;
+mod watch;
 mod wireguard;
 mod xdp;
 
@@ -97,6 +100,9 @@ pub fn all() -> Vec<Scenario> {
         probe::add,
         hostile::add,
         recording::add,
+        watch::add,
+        diff::add,
+        habits::add,
         capture::add,
         overload::add,
         outage::add,

@@ -264,7 +264,7 @@ mod tests {
         let mut reasons = drop_reasons(&Btf::new(&read_base().unwrap(), &[]));
         assert!(reasons.values().any(|it| *it == DropReason::NoSocket));
         reasons.retain(|_, it| !FOREIGN.iter().any(|prefix| it.name().starts_with(prefix)));
-        reasons.retain(|_, it| !engine::knows_drop_reason(it.clone()));
+        reasons.retain(|_, it| engine::drop_reason_in_words(it.clone()).is_none());
         assert!(reasons.is_empty(), "{reasons:?}");
     }
 }

@@ -8,6 +8,7 @@ use ipnet::IpNet;
 use super::abi::{MAX_SELECTORS, Range, Settings, protocol_bit};
 use super::btf::Btf;
 use super::{Options, clock};
+use events::filter::Filter;
 use events::packet::DNS_PORT;
 use events::select::Selection;
 
@@ -37,6 +38,16 @@ pub fn settings(btf: &Btf, options: &Options, fenced: bool) -> Settings {
 
 /// A host and a port may hold at different hops of one flow, so the kernel is given only one kind.
 fn select(settings: &mut Settings, selection: &Selection) {
+    fn own_or<T: Clone>(own: &[T], needed: Option<Vec<T>>) -> Vec<T> {
+        needed.filter(|_| own.is_empty()).unwrap_or_else(|| own.to_vec())
+    }
+    let filter = selection.filter.as_ref();
+    let selection = Selection {
+        hosts: own_or(&selection.hosts, filter.map(Filter::hosts)),
+        ports: own_or(&selection.ports, filter.map(Filter::ports)),
+        protocols: own_or(&selection.protocols, filter.map(Filter::protocols)),
+        ..selection.clone()
+    };
     let bits = selection.protocols.iter().map(|protocol| protocol_bit(protocol.number(false)));
     settings.protocols = bits.reduce(|all, bit| all | bit).unwrap_or(u32::MAX);
     let fits = |count| (1..=MAX_SELECTORS).contains(&count);

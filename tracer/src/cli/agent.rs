@@ -28,12 +28,20 @@ const POLL: Duration = Duration::from_millis(100);
 pub enum Command {
     Wait,
     Trace(Box<trace::Args>),
+    Incidents {
+        #[arg(long)]
+        dir: String,
+    },
 }
 
 pub fn run(command: Command) -> Result<Outcome> {
     match command {
         Command::Wait => wait().map(|()| Outcome::NoFailure),
-        Command::Trace(args) => trace(*args),
+        Command::Trace(mut args) => {
+            args.is_one_of_a_cluster = true;
+            for_client(|| trace::run(*args).map(drop))
+        }
+        Command::Incidents { dir } => for_client(|| super::cluster::incidents::send(&dir)),
     }
 }
 
@@ -47,8 +55,7 @@ fn wait() -> Result<()> {
     Ok(io::copy(&mut tracer, &mut io::sink()).map(drop)?)
 }
 
-fn trace(mut args: trace::Args) -> Result<Outcome> {
-    args.is_one_of_a_cluster = true;
+fn for_client(work: impl FnOnce() -> Result<()>) -> Result<Outcome> {
     let mut pod = patiently(|| UnixStream::connect(SOCKET)).context("this is no tracer pod")?;
     thread::spawn(move || {
         let _ = pod.read(&mut [0]);
@@ -66,9 +73,9 @@ fn trace(mut args: trace::Args) -> Result<Outcome> {
         thread::sleep(LONGEST_SILENCE);
         signal_hook::low_level::exit(2);
     });
-    match trace::run(args) {
+    match work() {
         // The client closes the input once it has read the end of the recording.
-        Ok(_) => drop(input_end.recv_timeout(LONGEST_SILENCE)),
+        Ok(()) => drop(input_end.recv_timeout(LONGEST_SILENCE)),
         Err(error) => {
             say(format_args!("error: {error:#}"));
             let _ = input_end.recv_timeout(LONGEST_SILENCE);

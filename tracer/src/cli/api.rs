@@ -55,6 +55,13 @@ impl Args {
 }
 
 impl Optional {
+    pub fn needed_for(&self, option: &str) -> Result<Access> {
+        let access = Some(self.api.access()?).filter(Access::is_configured);
+        access.with_context(|| {
+            format!("{option} needs the Kubernetes API: give --kubeconfig or set KUBECONFIG")
+        })
+    }
+
     /// Returns at once, and with `None` where there is no API to try.
     pub fn watch(
         &self,

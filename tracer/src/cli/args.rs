@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
-use events::Protocol;
+use events::filter::Filter;
 use events::select::Selection;
+use events::{Protocol, Timestamp};
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -34,12 +35,30 @@ pub struct Select {
     /// To this Service, or to one of its ports by name
     #[arg(long, value_name = "NAMESPACE/NAME[:PORT]", value_parser = service, value_delimiter = ',')]
     pub service: Vec<String>,
+    /// As in tcpdump, such as 'udp and not port 8125'; a flow that matches is kept whole
+    #[arg(long, value_name = "EXPRESSION")]
+    pub filter: Option<Filter>,
     /// Count this range as Service addresses, even where the node has no rules for them
     #[arg(long, value_name = "CIDR", value_parser = network, value_delimiter = ',')]
     pub service_cidr: Vec<IpNet>,
 }
 
 impl Select {
+    /// Takes the words that follow the options as a filter.
+    pub fn add_words(&mut self, words: &[String]) -> anyhow::Result<()> {
+        if !words.is_empty() {
+            anyhow::ensure!(
+                self.filter.is_none(),
+                "give the filter once: with --filter, or as the last words"
+            );
+            let hint = |why| {
+                anyhow::anyhow!("the last words are no filter: {why}. A COMMAND goes after --")
+            };
+            self.filter = Some(words.join(" ").parse().map_err(hint)?);
+        }
+        Ok(())
+    }
+
     pub fn selection(&self) -> Selection {
         Selection {
             hosts: self.host.clone(),
@@ -48,6 +67,7 @@ impl Select {
             dns_names: self.dns_name.clone(),
             pods: self.pod.clone(),
             services: self.service.clone(),
+            filter: self.filter.clone(),
             service_cidrs: self.service_cidr.clone(),
         }
     }
@@ -59,21 +79,62 @@ pub struct Output {
     /// Print one JSON object a line
     #[arg(long)]
     pub json: bool,
+    /// Print only a short report for a ticket, at the end
+    #[arg(long, conflicts_with_all = ["json", "timelines"])]
+    pub markdown: bool,
     /// Show only the flows that failed or were degraded
     #[arg(long)]
     pub failed: bool,
+    /// Show only the flows with this cause; may repeat
+    #[arg(long, value_name = "NAME", value_parser = cause, value_delimiter = ',')]
+    pub cause: Vec<&'static str>,
+    /// Stop once this many flows have been shown
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub count: Option<u64>,
+    /// Stop at the first flow that fails
+    #[arg(long)]
+    pub until_failure: bool,
     /// Show every packet's path, for healthy flows too
     #[arg(long)]
     pub timelines: bool,
     /// Also write a report as one self-contained web page
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
+    #[command(flatten)]
+    pub judging: Judging,
+    /// When a flow must have begun.
+    #[arg(skip)]
+    pub span: Option<std::ops::RangeInclusive<Timestamp>>,
+    /// Print no flow, and go on if nobody reads.
+    #[arg(skip)]
+    pub is_summary_only: bool,
+}
+
+impl Output {
+    /// It leaves out flows for what only their reports show.
+    pub fn narrows(&self) -> bool {
+        !self.cause.is_empty() || self.span.is_some()
+    }
+}
+
+#[derive(clap::Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Output")]
+pub struct Judging {
+    /// Replace names and addresses, in every output and recording
+    #[arg(long)]
+    pub redact: bool,
     /// How long a request may go unanswered before its flow has failed [default: 5s]
     #[arg(long, value_name = "DURATION", value_parser = timeout)]
     pub timeout: Option<Duration>,
     /// From when on an answer is degraded [default: 1s for DNS and handshakes, never for the rest]
     #[arg(long, value_name = "DURATION", value_parser = timeout)]
     pub slow: Option<Duration>,
+}
+
+fn cause(text: &str) -> Result<&'static str, &'static str> {
+    let wanted = text.trim().to_ascii_lowercase().replace('_', "-");
+    let found = engine::causes().into_iter().find(|cause| cause.name == wanted);
+    found.map(|cause| cause.name).ok_or("no cause has that name; `svctrace explain` lists them")
 }
 
 fn network(text: &str) -> Result<IpNet, &'static str> {

@@ -20,7 +20,9 @@ const THIS_NODE: NodeId = NodeId(0);
 const TICK_MILLIS: u8 = 50;
 /// How long an empty ring is left alone while answers are due.
 const ANSWERING: Duration = Duration::from_millis(20);
-/// The same at the end, when the ring no longer matters.
+/// Even under load, a question that no flow waits on gets this much of a turn.
+const SPARE_TIME: Duration = Duration::from_millis(1);
+/// How long answers are waited for at the end, when the ring no longer matters.
 const LAST_ANSWERS: Duration = Duration::from_secs(5);
 /// While one question takes this long, the stream gets no ticks, so that no flow tires of waiting.
 const SLOW_QUESTION: std::ops::Range<Duration> =
@@ -149,6 +151,7 @@ impl Live {
         let must_stop = |live: &Self, session: &Session| {
             live.stop.is_asked()
                 || session.is_unread()
+                || session.is_satisfied()
                 || deadline.is_some_and(|deadline| deadline <= Instant::now())
         };
         while !must_stop(self, session) && !is_done() {
@@ -211,6 +214,7 @@ impl Live {
             if !self.start.coverage.missing.contains(gap) {
                 session.warn(&format!("now without {}: {}", gap.probe, gap.why));
                 self.start.coverage.missing.push(gap.clone());
+                session.cover(&self.start.coverage);
             }
         }
     }
@@ -254,6 +258,14 @@ impl Live {
                     }
                     None => self.reader.ask(query),
                 }
+            }
+            // One at a time, so that a flow's question never waits behind many.
+            if self.reader.is_idle()
+                && Instant::now() < deadline + SPARE_TIME
+                && let Some((_, query)) = session.analysis.next_spare_query()
+            {
+                has_questions = true;
+                self.reader.ask(query);
             }
             let Some((read_at, fact)) = self.reader.next(deadline) else {
                 return Ok(has_questions);

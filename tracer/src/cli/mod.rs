@@ -4,8 +4,12 @@ mod agent;
 mod api;
 mod args;
 mod cluster;
+mod diff;
+mod disguise;
 mod doctor;
 mod explain;
+mod gate;
+mod habits;
 mod live;
 mod printer;
 mod probe;
@@ -16,8 +20,11 @@ mod report;
 mod session;
 mod signals;
 mod sink;
+mod span;
+mod symptoms;
 mod trace;
 mod until;
+mod watch;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -28,17 +35,19 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::view::Inconclusive;
+pub(crate) use self::record::finding_comment;
+pub(crate) use self::sink::Sink;
 use events::text::printable;
 
 const EXAMPLES: &str = "\
 Examples:
-  sudo svctrace trace --port 53              watch DNS during a repro
-  sudo svctrace trace -w node1.pcapng        record it for a bug report
-  svctrace read node1.pcapng node2.pcapng    replay two nodes as one timeline
-  sudo svctrace probe db --from shop/web-0   make a pod's lookup, and trace it
-  svctrace cluster --pod shop/web-0          trace through the Kubernetes API
-  svctrace explain reply-bridged-past-nat    read about a cause
+  sudo svctrace trace                          it fails now: repeat it, and read why
+  sudo svctrace watch --dir /var/lib/svctrace  it fails at night: keep each kind of failure
+  svctrace diff before.pcapng after.pcapng     did the fix work?
+  svctrace read node1.pcapng node2.pcapng      replay two nodes as one timeline
+  sudo svctrace probe db --from shop/web-0     make a pod's lookup, and trace it
+  svctrace cluster --pod shop/web-0            trace through the Kubernetes API
+  svctrace explain servfail                    find a cause by its name or its symptom
 
 Exit status: 0 no flow failed, 1 some flow failed, 2 svctrace could not do its job or could not tell.";
 
@@ -57,15 +66,19 @@ pub struct Cli {
 enum Command {
     /// Trace this node live
     Trace(trace::Args),
-    /// Replay and merge recordings and plain captures
+    /// Watch this node for months: count every flow, and keep each kind of failure
+    Watch(watch::Args),
+    /// Replay and merge recordings, incidents and plain captures
     Read(read::Args),
+    /// Compare two recordings: what works now, and what changed along its path
+    Diff(diff::Args),
     /// Make the traffic from inside a pod's network, with its contrasts, and trace it
     Probe(probe::Args),
     /// Trace several nodes through the Kubernetes API, as one timeline
     Cluster(cluster::Args),
     /// Say what can be traced here, and which settings are known to break Services
     Doctor(doctor::Args),
-    /// Describe a cause, or list them all
+    /// Describe a cause, find one by its symptom, or list them all
     Explain(explain::Args),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
@@ -80,20 +93,29 @@ enum Command {
 enum Outcome {
     NoFailure,
     SomeFlowFailed,
-    Inconclusive(Inconclusive),
+    /// With the reason.
+    Inconclusive(&'static str),
 }
 
 pub fn main() -> ExitCode {
     if cfg!(target_feature = "crt-static") {
         crate::node::avoid_name_service_plugins();
     }
-    let cli = Cli::parse_from(arguments());
+    let words = arguments();
+    if let Some(hint) = habits::without_a_command(&words) {
+        say(format_args!("error: {hint}"));
+        return ExitCode::from(2);
+    }
+    let cli = Cli::parse_from(words);
+    signals::listen_for_summary();
     if cli.verbose && log::set_logger(&Diagnostics).is_ok() {
         log::set_max_level(log::LevelFilter::Debug);
     }
     let run = || match cli.command {
         Command::Trace(args) => trace::run(args),
         Command::Read(args) => read::run(args),
+        Command::Watch(args) => watch::run(args),
+        Command::Diff(args) => diff::run(&args),
         Command::Probe(args) => probe::run(args),
         Command::Cluster(args) => cluster::run(args),
         Command::Doctor(args) => doctor::run(&args),
@@ -110,7 +132,7 @@ pub fn main() -> ExitCode {
         Ok(Outcome::NoFailure) => ExitCode::SUCCESS,
         Ok(Outcome::SomeFlowFailed) => ExitCode::FAILURE,
         Ok(Outcome::Inconclusive(why)) => {
-            say(format_args!("error: {}", why.in_words()));
+            say(format_args!("error: {why}"));
             ExitCode::from(2)
         }
         Err(error) => {
@@ -134,7 +156,7 @@ fn arguments() -> Vec<OsString> {
 }
 
 /// Writes a line to standard error. Unlike `eprintln!`, it does not panic once that is closed.
-fn say(message: impl Display) {
+pub(crate) fn say(message: impl Display) {
     let line = format!("{}\n", printable(&message.to_string()));
     let _ = io::stderr().write_all(line.as_bytes());
 }

@@ -10,7 +10,7 @@ use super::args::Output;
 use super::sink::Sink;
 use super::unless_unread;
 use crate::view::terminal::Page;
-use crate::view::{Json, Summary, Terminal, View};
+use crate::view::{Json, Markdown, Summary, Terminal, View};
 
 pub struct Printer {
     view: Box<dyn View>,
@@ -18,6 +18,7 @@ pub struct Printer {
     /// Its reader has gone.
     pub is_unread: bool,
     shows_timelines: bool,
+    pub shows_flows: bool,
     /// How many more nodes that start in the stream were named at the beginning.
     announced: usize,
 }
@@ -27,13 +28,17 @@ impl Printer {
         let mut printer = Self {
             view: match output.json {
                 true => Box::new(Json { hide_healthy: output.failed }),
+                false if output.markdown => Box::new(Markdown::default()),
                 false => {
                     Box::new(Terminal::new(Page::of_stdout(), output.timelines, output.failed))
                 }
             },
             out: BufWriter::with_capacity(1 << 16, io::stdout()),
             is_unread: false,
-            shows_timelines: (output.json || output.timelines) && !output.failed,
+            shows_timelines: (output.json || output.timelines)
+                && !output.failed
+                && !output.is_summary_only,
+            shows_flows: !output.is_summary_only,
             announced: nodes.len(),
         };
         printer.show(|view, out| view.begin(out, nodes))?;
@@ -68,11 +73,17 @@ impl Sink for Printer {
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {
+        if !self.shows_flows {
+            return Ok(());
+        }
         self.show(|view, out| match update {
             Update::Early(report) => view.early(out, report),
             Update::Waiting(report) => view.waiting(out, report),
             Update::Final(report) => view.flow(out, report),
-            Update::Shelved { .. } | Update::Witness(_) | Update::Linked(_) => Ok(()),
+            Update::Diagnosed(_)
+            | Update::Shelved { .. }
+            | Update::Witness(_)
+            | Update::Linked(_) => Ok(()),
             Update::Unselected(id) => {
                 view.withdraw(*id);
                 Ok(())

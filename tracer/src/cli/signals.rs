@@ -2,13 +2,13 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::exit;
 
@@ -18,6 +18,18 @@ const ECHO: Duration = Duration::from_secs(1);
 /// How long the results may wait for a reader that takes nothing, unless a user is at the keys.
 const PATIENCE: Duration = Duration::from_secs(3);
 const GLANCE: Duration = Duration::from_millis(100);
+
+static WANTS_SUMMARY: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
+
+pub fn listen_for_summary() {
+    // It fails only for a signal that cannot be caught.
+    let _ = signal_hook::flag::register(SIGUSR1, WANTS_SUMMARY.clone());
+}
+
+/// SIGUSR1 has come since the last call.
+pub fn wants_summary() -> bool {
+    WANTS_SUMMARY.swap(false, Ordering::Relaxed)
+}
 
 /// The first signal asks for an orderly end. A later one exits at once.
 pub struct Stop(Arc<AtomicBool>);

@@ -14,6 +14,9 @@ pub trait Sink {
 
     fn warn(&mut self, _warning: &str) {}
 
+    /// A probe has come or gone since the start.
+    fn coverage(&mut self, _: &events::stream::Coverage) {}
+
     /// They are costly, and are made only while some sink wants them.
     fn wants_healthy_timelines(&self) -> bool {
         false

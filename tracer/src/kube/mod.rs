@@ -5,6 +5,7 @@
 //! goes wrong costs one warning.
 
 mod access;
+mod event;
 mod index;
 mod objects;
 mod pod;
@@ -22,6 +23,7 @@ use anyhow::Result;
 
 pub use access::Access;
 pub(crate) use access::explain;
+pub use event::{PodEvent, Poster};
 pub use index::Index;
 
 use self::objects::Object;

@@ -1,4 +1,4 @@
-//! A device's driver and checksum offloads, in the calling thread's namespace.
+//! A device's driver and offloads, in the calling thread's namespace.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -21,7 +21,13 @@ const NAME_WORDS: usize = 8;
 
 pub fn offload(device: u32) -> io::Result<Offload> {
     let mut device = Device::open(device)?;
-    Ok(Offload { driver: device.driver(), checksum_features: device.checksum_features()? })
+    let mut checksum_features = device.active_features()?;
+    checksum_features.retain(|name| name.contains("checksum") || name.contains("csum"));
+    Ok(Offload { driver: device.driver(), checksum_features })
+}
+
+pub fn active_features(device: u32) -> io::Result<Vec<String>> {
+    Device::open(device)?.active_features()
 }
 
 struct Device {
@@ -63,7 +69,7 @@ impl Device {
         info.map(|words| name(&words[..NAME_WORDS])).unwrap_or_default()
     }
 
-    fn checksum_features(&mut self) -> io::Result<Vec<String>> {
+    fn active_features(&mut self) -> io::Result<Vec<String>> {
         let [first, second] = bytemuck::cast(1u64 << FEATURE_NAMES);
         // SAFETY: the reply is one word for each bit in the mask.
         let count = unsafe { self.ask(&[GSSET_INFO, 0, first, second], 1) }?[0];
@@ -75,8 +81,7 @@ impl Device {
         let states = unsafe { self.ask(&[GFEATURES, blocks], blocks as usize * 4) }?;
         let is_active = |bit: usize| states[bit / 32 * 4 + 2] & (1 << (bit % 32)) != 0;
         let active = names.chunks(NAME_WORDS).enumerate().filter(|&(bit, _)| is_active(bit));
-        let active = active.map(|(_, words)| name(words));
-        Ok(active.filter(|name| name.contains("checksum") || name.contains("csum")).collect())
+        Ok(active.map(|(_, words)| name(words)).collect())
     }
 }
 

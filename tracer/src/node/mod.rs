@@ -2,6 +2,7 @@
 
 mod background;
 pub mod bypass;
+mod containers;
 mod ethtool;
 mod holders;
 pub mod links;
@@ -17,6 +18,7 @@ mod qdiscs;
 mod resolv;
 mod routes;
 pub(crate) mod rtnetlink;
+mod snapshot;
 pub(crate) mod sockets;
 mod sys;
 mod sysctl;
@@ -31,9 +33,11 @@ use std::sync::Arc;
 pub use background::Background;
 pub use namespaces::Namespaces;
 pub use nested::OwnNamespaces;
-pub use resolv::resolv_conf;
+pub use processes::HOST_ROOT;
+pub use resolv::{resolv_conf, uses_musl};
 pub use sys::avoid_name_service_plugins;
 
+use self::containers::Container;
 use events::entrance::Entrance;
 use events::link::Namespace;
 use events::rule::Backend;
@@ -122,6 +126,7 @@ impl Node {
                 let read = || self.rulesets.service(netns, protocol, address);
                 Answer::Service(self.namespaces.enter(netns, read)??)
             }
+            Query::Snapshot { netns, ref of } => Answer::Snapshot(self.snapshot(netns, of)?),
             _ => return Err(io::ErrorKind::Unsupported.into()),
         })
     }
@@ -159,7 +164,11 @@ impl Node {
             is_pod,
             is_host,
             entrance: if is_host { Entrance::Here } else { place.entrance() },
-            container: place.pid.filter(|_| !is_host).and_then(pods::docker_container),
+            container: place
+                .pid
+                .filter(|_| !is_host)
+                .and_then(Container::of)
+                .map(|it| it.short_id()),
             name,
             links,
         })
@@ -173,7 +182,10 @@ impl Node {
         }
         match pods::name(netns, place.pid) {
             Some(pod) => (pod, true),
-            None => (place.name.unwrap_or_else(|| format!("netns {netns}")), false),
+            None => {
+                let name = place.pid.and_then(|pid| Container::of(pid)?.name(pid)).or(place.name);
+                (name.unwrap_or_else(|| format!("netns {netns}")), false)
+            }
         }
     }
 }

@@ -21,24 +21,11 @@ pub fn name(netns: u32, pid: Option<u32>) -> Option<String> {
     })
 }
 
-/// The short id of the Docker container that the process runs in.
-pub fn docker_container(pid: u32) -> Option<String> {
-    container_in_cgroups(&cgroups(pid)?).map(String::from)
-}
-
-/// The cgroupfs driver writes `docker/ID`, and systemd's `docker-ID.scope`.
-fn container_in_cgroups(cgroups: &str) -> Option<&str> {
-    cgroups.rmatch_indices("/docker").find_map(|(start, word)| {
-        let id = cgroups[start + word.len()..].strip_prefix(['/', '-'])?.get(..64)?;
-        id.bytes().all(|byte| byte.is_ascii_hexdigit()).then(|| &id[..12])
-    })
-}
-
-fn cgroups(pid: u32) -> Option<String> {
+pub fn cgroups(pid: u32) -> Option<String> {
     fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()
 }
 
-fn roots() -> [PathBuf; 2] {
+pub fn roots() -> [PathBuf; 2] {
     ["/".into(), HOST_ROOT.into()]
 }
 
@@ -119,16 +106,6 @@ mod tests {
             assert_eq!(uid_in_cgroups(&cgroups).as_deref(), Some(UID), "{cgroups}");
         }
         assert_eq!(uid_in_cgroups("0::/machine.slice/libpod-4f2a.scope\n"), None);
-    }
-
-    #[test]
-    fn a_docker_container_is_found_under_both_cgroup_drivers() {
-        let id = "4f2a".repeat(16);
-        for cgroups in [format!("0::/docker/{id}\n"), format!("0::/system.slice/docker-{id}.scope")]
-        {
-            assert_eq!(container_in_cgroups(&cgroups), Some(&id[..12]));
-        }
-        assert_eq!(container_in_cgroups("0::/system.slice/docker.service\n"), None);
     }
 
     #[test]

@@ -49,3 +49,13 @@ fn read(root: &str, path: &str) -> Option<Found> {
         text: String::from_utf8_lossy(&bytes).into(),
     })
 }
+
+/// Some program there runs on musl, and none on glibc.
+pub fn uses_musl(netns: u32) -> bool {
+    let residents = processes::with_netns().filter(|&(_, of)| of == netns);
+    let maps: Vec<_> = residents
+        .filter_map(|(pid, _)| fs::read_to_string(format!("/proc/{pid}/maps")).ok())
+        .collect();
+    let has = |library: &str| maps.iter().any(|it| it.contains(library));
+    (has("/ld-musl-") || has("-linux-musl/libc.so")) && !has("/libc.so.6")
+}

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::IpAddr;
 
+use simple_dns::rdata::OPT;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, TYPE};
 
 use super::send::{Channel, random};
@@ -19,13 +20,23 @@ pub struct Reply {
     pub addresses: Vec<IpAddr>,
 }
 
-/// Asks for A, and with `both` for AAAA too, at once and from one socket, as the C library does.
-pub fn exchange(channel: &mut Channel, name: &str, both: bool) -> io::Result<Reply> {
+/// What glibc offers to take.
+const EDNS_SIZE: u16 = 1200;
+
+/// Asks for all these types at once.
+pub fn exchange(
+    channel: &mut Channel,
+    name: &str,
+    types: &[TYPE],
+    has_edns: bool,
+) -> io::Result<Reply> {
     let first = random();
     let mut waiting = Vec::new();
-    for (id, kind) in [(first, TYPE::A), (!first, TYPE::AAAA)].into_iter().take(1 + both as usize) {
+    for (id, &kind) in [first, !first].into_iter().zip(types) {
         let mut query = Packet::new_query(id);
         query.set_flags(PacketFlag::RECURSION_DESIRED);
+        *query.opt_mut() =
+            has_edns.then(|| OPT { opt_codes: Vec::new(), udp_packet_size: EDNS_SIZE, version: 0 });
         let name = Name::new_unchecked(name);
         query.questions.push(Question::new(name, kind.into(), CLASS::IN.into(), false));
         channel.send(&query.build_bytes_vec().map_err(io::Error::other)?)?;

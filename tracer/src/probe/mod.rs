@@ -5,6 +5,7 @@
 
 mod attempt;
 mod dns;
+mod miss;
 mod origin;
 mod plan;
 mod reading;
@@ -19,7 +20,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 pub use attempt::{Attempt, Outcome, OwnPorts};
+pub use miss::Miss;
 pub use origin::Origin;
+pub use resolver::Libc;
 pub use target::Target;
 
 use self::attempt::Sender;
@@ -29,6 +32,7 @@ use crate::kube::Cluster;
 use crate::node::Namespaces;
 use events::Protocol;
 use events::packet::DNS_PORT;
+use events::redact::{Redact, Redactor};
 
 /// How many ports of a Service are tried when none is chosen.
 const MOST_PORTS: usize = 4;
@@ -54,8 +58,8 @@ pub struct Row {
 #[derive(Clone, Debug, Default)]
 pub struct Results {
     pub rounds: Vec<Round>,
-    /// What was asked for worked, whatever became of the contrasts.
-    pub reached: bool,
+    /// The first part of what was asked for that did not work, whatever became of the contrasts.
+    pub miss: Option<Miss>,
 }
 
 pub struct Probe {
@@ -77,7 +81,8 @@ impl Probe {
         timeout: Duration,
     ) -> Result<Self> {
         cluster.iter().for_each(Cluster::settle);
-        let mut resolver = Resolver::parse(origin.resolv_conf.as_deref().unwrap_or_default());
+        let mut resolver =
+            Resolver::parse(origin.resolv_conf.as_deref().unwrap_or_default(), origin.libc);
         if let Some(server) = server {
             resolver.servers = vec![server];
         }
@@ -104,14 +109,15 @@ impl Probe {
     }
 
     pub fn run(&self) -> Results {
-        let mut results = Results { rounds: Vec::new(), reached: true };
+        let mut results = Results::default();
         for target in &self.targets {
             match *target {
                 Target::Lookup(ref name) => drop(self.look_up(name, &mut results)),
-                Target::Host(ref name, port, protocol) => match self.look_up(name, &mut results) {
-                    Some(ip) => self.connect(SocketAddr::new(ip, port), protocol, &mut results),
-                    None => results.reached = false,
-                },
+                Target::Host(ref name, port, protocol) => {
+                    if let Some(ip) = self.look_up(name, &mut results) {
+                        self.connect(SocketAddr::new(ip, port), protocol, &mut results);
+                    }
+                }
                 Target::Address(address, protocol) => self.connect(address, protocol, &mut results),
                 Target::Ping(ip) => {
                     let sends = vec![(Protocol::Icmp, SocketAddr::new(ip, 0))];
@@ -137,7 +143,9 @@ impl Probe {
             Round { lookup, ..contrasts.join().expect("attempts do not panic") }
         });
         let outcome = round.lookup.last().map_or(Outcome::NoAnswer, |last| last.outcome.clone());
-        results.reached &= outcome.is_good();
+        if let Some(last) = round.lookup.last().filter(|_| outcome.addresses().is_empty()) {
+            results.miss.get_or_insert(Miss { name: Some(name.into()), attempt: last.clone() });
+        }
         results.rounds.push(round);
         let usable = outcome.addresses().iter().find(|address| address.is_ipv4() == self.has_ipv4);
         usable.or(outcome.addresses().first()).copied()
@@ -154,7 +162,9 @@ impl Probe {
 
     fn reach(&self, plan: Plan, name: Option<&str>, results: &mut Results) {
         let round = self.round(plan, name);
-        results.reached &= round.rows[0].attempts[0].outcome.is_good();
+        if let Some(attempt) = round.rows[0].attempts.first().filter(|it| !it.outcome.is_good()) {
+            results.miss.get_or_insert(Miss { name: None, attempt: attempt.clone() });
+        }
         results.rounds.push(round);
     }
 
@@ -222,4 +232,30 @@ fn service_targets(
         offered.join(", ")
     );
     Ok(targets)
+}
+
+impl Redact for Results {
+    fn redact(&mut self, with: &mut Redactor) {
+        for Round { lookup, rows, .. } in &mut self.rounds {
+            lookup.redact(with);
+            for Row { name, attempts, .. } in rows {
+                name.redact(with);
+                attempts.redact(with);
+            }
+        }
+        if let Some(Miss { name, attempt }) = &mut self.miss {
+            *name = name.as_deref().map(|it| with.dns_name(it));
+            attempt.redact(with);
+        }
+    }
+}
+
+impl Redact for Attempt {
+    fn redact(&mut self, with: &mut Redactor) {
+        self.to.redact(with);
+        self.name = self.name.as_deref().map(|it| with.dns_name(it));
+        if let Outcome::Dns { addresses, .. } = &mut self.outcome {
+            addresses.redact(with);
+        }
+    }
 }

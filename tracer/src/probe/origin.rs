@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::Libc;
 use crate::kube::Cluster;
-use crate::node::{Namespaces, Node, resolv_conf};
+use crate::node::{Namespaces, Node, resolv_conf, uses_musl};
 use events::link::Namespace;
 use events::text::printable;
 use events::{Answer, Query};
@@ -19,10 +20,11 @@ pub struct Origin {
     pub addresses: Vec<IpAddr>,
     /// Absent where the namespace has none of its own.
     pub resolv_conf: Option<String>,
+    pub libc: Libc,
 }
 
 impl Origin {
-    /// `from` is `NAMESPACE/POD`, or a network namespace's name, path or PID.
+    /// `from` is `NAMESPACE/POD`, a container's name or id, or a network namespace's name, path or PID.
     pub fn find(
         from: &str,
         namespaces: &Arc<Namespaces>,
@@ -39,6 +41,14 @@ impl Origin {
             let all = namespaces.ids().into_iter().filter_map(describe).collect();
             let (netns, namespace) = find_pod(from, all, cluster)?;
             (netns, Namespace { name: from.into(), ..namespace }, resolv_conf(namespaces, netns))
+        } else if let Err(error) = Namespaces::discover(&[from.into()]) {
+            let is_it = |(_, it): &(u32, Namespace)| {
+                it.container.as_ref().is_some_and(|id| it.name == from || from.starts_with(id))
+            };
+            let found = namespaces.ids().into_iter().filter_map(describe).find(is_it);
+            let (netns, namespace) =
+                found.with_context(|| format!("{error}. No container has that name either"))?;
+            (netns, namespace, resolv_conf(namespaces, netns))
         } else {
             let only = Namespaces::discover(&[from.into()])?;
             let netns = only.ids()[0];
@@ -57,7 +67,8 @@ impl Origin {
             IpAddr::V6(address) => !address.is_loopback() && !address.is_unicast_link_local(),
         };
         let addresses = addresses.filter(is_usable).collect();
-        Ok(Self { netns, name: namespace.name, addresses, resolv_conf: text })
+        let libc = if uses_musl(netns) { Libc::Musl } else { Libc::Glibc };
+        Ok(Self { netns, name: namespace.name, addresses, resolv_conf: text, libc })
     }
 }
 

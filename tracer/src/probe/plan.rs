@@ -76,7 +76,11 @@ impl Planner {
         if let Some(spec) = spec.filter(|spec| spec.port.is_some()) {
             known.is_service = true;
             known.name = Some(spec.to_string());
-            known.backends.extend(spec.endpoints.iter().map(|endpoint| endpoint.address));
+            // kube-proxy falls back to terminating endpoints only where none is ready.
+            let has_ready = spec.endpoints.iter().any(|it| it.ready);
+            let in_use =
+                spec.endpoints.iter().filter(|it| if has_ready { it.ready } else { it.serving });
+            known.backends.extend(in_use.map(|endpoint| endpoint.address));
         }
         known
     }

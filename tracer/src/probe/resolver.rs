@@ -1,4 +1,4 @@
-//! resolv.conf, read as the C library reads it.
+//! resolv.conf, read as glibc or musl reads it.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
@@ -11,6 +11,23 @@ const MOST_SERVERS: usize = 3;
 /// What Kubernetes allows.
 const MOST_DOMAINS: usize = 32;
 
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Libc {
+    Glibc,
+    Musl,
+}
+
+/// How the A and the AAAA question of one name are asked.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Pairing {
+    #[default]
+    OnlyA,
+    AtOnce,
+    InTurn,
+    /// In turn, and each from a socket of its own.
+    Reopening,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Resolver {
     /// Never empty.
@@ -19,18 +36,25 @@ pub struct Resolver {
     pub ndots: usize,
     pub timeout: Duration,
     pub protocol: Protocol,
-    pub asks_aaaa: bool,
+    pub pairing: Pairing,
+    pub has_edns: bool,
+    /// A name with no dot is asked for as it is, too.
+    asks_top_level: bool,
+    pub libc: Libc,
 }
 
 impl Resolver {
-    pub fn parse(text: &str) -> Self {
+    pub fn parse(text: &str, libc: Libc) -> Self {
         let mut resolver = Self {
             servers: Vec::new(),
             search: Vec::new(),
             ndots: 1,
             timeout: Duration::from_secs(5),
             protocol: Protocol::Udp,
-            asks_aaaa: true,
+            pairing: Pairing::AtOnce,
+            has_edns: false,
+            asks_top_level: true,
+            libc,
         };
         for line in text.lines() {
             let mut words = line.split_whitespace();
@@ -62,8 +86,17 @@ impl Resolver {
             ("timeout", Ok(seconds)) => {
                 self.timeout = Duration::from_secs(seconds.clamp(1, 30).into());
             }
+            _ if self.libc == Libc::Musl => {}
             ("use-vc", _) => self.protocol = Protocol::Tcp,
-            ("no-aaaa", _) => self.asks_aaaa = false,
+            ("edns0", _) => self.has_edns = true,
+            ("no-tld-query" | "no_tld_query", _) => self.asks_top_level = false,
+            ("no-aaaa", _) => self.pairing = Pairing::OnlyA,
+            ("single-request", _) if self.pairing == Pairing::AtOnce => {
+                self.pairing = Pairing::InTurn
+            }
+            ("single-request-reopen", _) if self.pairing != Pairing::OnlyA => {
+                self.pairing = Pairing::Reopening
+            }
             _ => {}
         }
     }
@@ -75,8 +108,12 @@ impl Resolver {
         }
         let searched = self.search.iter().map(|domain| format!("{name}.{domain}"));
         let mut names: Vec<String> = searched.filter(|name| is_name(name)).collect();
-        let position = if name.matches('.').count() >= self.ndots { 0 } else { names.len() };
-        names.insert(position, name.into());
+        match name.matches('.').count() {
+            dots if dots >= self.ndots && self.libc == Libc::Musl => names = vec![name.into()],
+            dots if dots >= self.ndots => names.insert(0, name.into()),
+            0 if !self.asks_top_level && !names.is_empty() => {}
+            _ => names.push(name.into()),
+        }
         names
     }
 
@@ -95,6 +132,7 @@ mod tests {
     fn a_pod_tries_its_search_path_before_a_short_name() {
         let resolver = Resolver::parse(
             "search old\nsearch shop.svc.k8s svc.k8s. # note\nnameserver fd00::a\noptions ndots:2",
+            Libc::Glibc,
         );
         assert_eq!(resolver.servers, ["[fd00::a]:53".parse().unwrap()]);
         assert_eq!(resolver.candidates("a.b"), ["a.b.shop.svc.k8s", "a.b.svc.k8s", "a.b"]);
@@ -105,9 +143,10 @@ mod tests {
 
     #[test]
     fn options_are_followed_and_a_missing_server_is_localhost() {
-        let resolver = Resolver::parse("nameserver nonsense\noptions use-vc timeout:0 no-aaaa");
+        let resolver =
+            Resolver::parse("nameserver nonsense\noptions use-vc timeout:0 no-aaaa", Libc::Glibc);
         assert_eq!(resolver.servers, ["127.0.0.1:53".parse().unwrap()]);
-        assert_eq!((resolver.protocol, resolver.asks_aaaa), (Protocol::Tcp, false));
+        assert_eq!((resolver.protocol, resolver.pairing), (Protocol::Tcp, Pairing::OnlyA));
         assert_eq!(resolver.timeout, Duration::from_secs(1));
     }
 }

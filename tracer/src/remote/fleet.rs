@@ -8,10 +8,9 @@ use anyhow::Result;
 use futures_util::future::join_all;
 use tokio::sync::watch;
 
-use super::{PodOptions, Pods, Progress, Tracer};
+use super::{PodOptions, Pods, Progress, Recording, Tracer};
 use crate::kube::Access;
 use events::NodeId;
-use events::recording::Streams;
 
 pub struct Orders {
     pub access: Access,
@@ -19,7 +18,7 @@ pub struct Orders {
     pub pod: PodOptions,
     /// Each one's position is its [`NodeId`].
     pub nodes: Vec<String>,
-    /// For `svctrace trace`.
+    /// For `svctrace agent`.
     pub arguments: Vec<String>,
     pub start_timeout: Duration,
 }
@@ -38,13 +37,17 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    pub fn launch(orders: Orders, streams: Streams) -> Result<Self> {
+    /// `receive` is given each node's output, and must not wait for it.
+    pub fn launch(
+        orders: Orders,
+        receive: impl Fn(NodeId, &str, Recording) + Send + 'static,
+    ) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let pods = Pods::new(&orders.access, orders.namespace.clone(), orders.pod.clone());
         let pods = runtime.block_on(pods)?;
         let ((tell, news), (stop, stopped)) = (channel(), watch::channel(false));
         let thread = std::thread::spawn(move || {
-            let crew = Crew { orders, pods, streams, tell, stopped };
+            let crew = Crew { orders, pods, receive: Box::new(receive), tell, stopped };
             let tracers =
                 (0..).zip(&crew.orders.nodes).map(|(id, node)| crew.trace(NodeId(id), node));
             // Leftovers are no reason to fail, and a later run tries again.
@@ -71,10 +74,12 @@ impl Drop for Fleet {
     }
 }
 
+type Receive = dyn Fn(NodeId, &str, Recording);
+
 struct Crew {
     orders: Orders,
     pods: Pods,
-    streams: Streams,
+    receive: Box<Receive>,
     tell: Sender<News>,
     stopped: watch::Receiver<bool>,
 }
@@ -83,7 +88,7 @@ impl Crew {
     async fn trace(&self, id: NodeId, node: &str) {
         let tell = |news| drop(self.tell.send(news));
         let report = |progress| match progress {
-            Progress::Stream(recording) => self.streams.add(id, node, recording),
+            Progress::Stream(recording) => (self.receive)(id, node, recording),
             Progress::Warning(text) => tell(News::Warning(format!("{node}: {text}"))),
         };
         let Orders { arguments, start_timeout, .. } = &self.orders;

@@ -38,7 +38,7 @@ enum Progress {
 }
 
 /// Dropping it acknowledges the end of the recording.
-struct Recording {
+pub struct Recording {
     chunks: mpsc::Receiver<Bytes>,
     rest: Bytes,
 }
@@ -55,7 +55,7 @@ impl Read for Recording {
 struct Tracer<'a> {
     pods: &'a Pods,
     node: &'a str,
-    /// For `svctrace trace`.
+    /// For `svctrace agent`.
     arguments: &'a [String],
     start_timeout: Duration,
     stop: watch::Receiver<bool>,
@@ -67,10 +67,10 @@ impl Tracer<'_> {
         let start = async {
             self.pods.create(name, self.node).await?;
             self.pods.await_running(name, self.start_timeout).await?;
-            let command = ["svctrace", "agent", "trace"].map(String::from);
+            let command = ["svctrace", "agent"].map(String::from);
             let exec = timeout(
                 self.start_timeout,
-                self.pods.exec(name, [&command, self.arguments].concat()),
+                self.pods.exec(name, [&command[..], self.arguments].concat()),
             );
             exec.await.ok().context("the API server cannot reach its kubelet")?
         };

@@ -48,6 +48,10 @@ enum Line<'a> {
         missed_probes: u64,
         unjudged: u64,
         inconclusive: Option<Inconclusive>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        unstored: Option<u64>,
+        #[serde(skip_serializing_if = "std::ops::Not::not")]
+        partial: bool,
         causes: Vec<Blame>,
         #[serde(skip_serializing_if = "Option::is_none")]
         search_path: Option<&'a search_path::Waste>,
@@ -119,6 +123,8 @@ impl View for Json {
             missed_probes: summary.missed_probes,
             unjudged: summary.unjudged,
             inconclusive: summary.inconclusive,
+            unstored: Some(summary.unstored).filter(|&count| count > 0),
+            partial: summary.is_partial,
             causes: summary.blames(),
             search_path: summary.search_paths.waste(),
             not_found: summary.search_paths.not_found(),

@@ -16,7 +16,14 @@ use events::text::printable;
 /// Wide enough for `not permitted` and for `NXDOMAIN 12 ms`.
 const CELL: usize = 16;
 
-pub fn write(out: &mut dyn Write, page: Page, from: &str, results: &Results) -> io::Result<()> {
+/// `why` says what failed, if the target was not reached.
+pub fn write(
+    out: &mut dyn Write,
+    page: Page,
+    from: &str,
+    results: &Results,
+    why: Option<&str>,
+) -> io::Result<()> {
     for round in &results.rounds {
         writeln!(out)?;
         if !round.lookup.is_empty() {
@@ -27,7 +34,20 @@ pub fn write(out: &mut dyn Write, page: Page, from: &str, results: &Results) -> 
         table(out, page, from, round)?;
         round.reading().iter().try_for_each(|reading| page.wrap(out, "", 0, reading))?;
     }
-    Ok(())
+    why.iter().try_for_each(|why| page.wrap_styled(out, "", 0, why, BOLD))?;
+    writeln!(out)
+}
+
+pub fn write_markdown(
+    out: &mut dyn Write,
+    from: &str,
+    results: &Results,
+    why: Option<&str>,
+) -> io::Result<()> {
+    let mut text = Vec::new();
+    write(&mut text, Page::default(), from, results, why)?;
+    super::markdown::block(out, String::from_utf8_lossy(&text).trim_start_matches('\n'))?;
+    writeln!(out)
 }
 
 fn question(out: &mut dyn Write, page: Page, attempt: &Attempt) -> io::Result<()> {
@@ -88,6 +108,8 @@ fn cell(page: Page, Attempt { outcome, took, .. }: &Attempt) -> String {
 struct Line<'a> {
     from: &'a str,
     reached: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    why: Option<&'a str>,
     attempts: Vec<Tried<'a>>,
     backends_left_out: usize,
     readings: Vec<String>,
@@ -126,7 +148,12 @@ impl<'a> Tried<'a> {
     }
 }
 
-pub fn write_json(out: &mut dyn Write, from: &str, results: &Results) -> io::Result<()> {
+pub fn write_json(
+    out: &mut dyn Write,
+    from: &str,
+    results: &Results,
+    why: Option<&str>,
+) -> io::Result<()> {
     let mut attempts = Vec::new();
     for round in &results.rounds {
         attempts.extend(round.lookup.iter().map(|attempt| Tried::new("lookup", None, attempt)));
@@ -138,7 +165,8 @@ pub fn write_json(out: &mut dyn Write, from: &str, results: &Results) -> io::Res
     }
     let line = Line {
         from,
-        reached: results.reached,
+        reached: why.is_none(),
+        why,
         attempts,
         backends_left_out: results.rounds.iter().map(|round| round.backends_left_out).sum(),
         readings: results.rounds.iter().filter_map(Round::reading).collect(),

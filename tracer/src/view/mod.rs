@@ -1,22 +1,27 @@
-//! Reports to text: the terminal, JSON and HTML.
+//! Reports to text: the terminal, JSON, Markdown and HTML.
 
 mod clock;
+pub mod diff;
 pub mod doctor;
 mod doubts;
 mod every;
 pub mod html;
 pub mod json;
-mod latency;
+pub mod latency;
+mod markdown;
 pub mod matrix;
 mod search_path;
 mod status;
 mod summary;
+mod tallies;
 pub mod terminal;
+pub mod time;
 
 use std::io::{self, Write};
 
 pub use every::in_every_view;
 pub use json::Json;
+pub use markdown::Markdown;
 pub use status::StatusLine;
 pub use summary::{Counts, Inconclusive, Summary};
 pub use terminal::Terminal;

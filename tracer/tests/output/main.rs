@@ -13,7 +13,7 @@ use std::process::Command;
 /// The exit status and standard output.
 fn svctrace(columns: usize, args: &[&str]) -> (i32, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_svctrace"));
-    command.args(args).env_clear().env("COLUMNS", columns.to_string());
+    command.args(args).env_clear().env("TZ", "UTC0").env("COLUMNS", columns.to_string());
     let output = command.output().unwrap();
     (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
 }

@@ -7,6 +7,7 @@ mod command;
 mod files;
 mod fixtures;
 mod format_1;
+mod habits;
 mod hostile;
 mod html;
 mod interleaving;

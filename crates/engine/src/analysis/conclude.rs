@@ -30,6 +30,7 @@ const LAST_RETRY: Duration = Duration::from_secs(30);
 impl Analysis {
     pub(super) fn note_in_history(&mut self, id: FlowId) {
         let Some(state) = self.states.get_mut(&id) else { return };
+        state.has_settled = true;
         // A recording leaves out what the selectors do, and must give the same findings.
         let is_recorded = state.selected || self.options.selection.is_default();
         let Some(flow) = self.tracker.flow(id).filter(|_| is_recorded && state.linger.is_none())
@@ -45,6 +46,9 @@ impl Analysis {
         let summary = FlowSummary::of(flow);
         if let Some(summary) = summary.filter(|summary| state.noted != Some(summary.was_answered)) {
             state.noted = Some(summary.was_answered);
+            if self.options.snapshots {
+                self.snapshots.note_flow(&summary, flow);
+            }
             self.history.note(summary, flow);
         }
     }
@@ -151,6 +155,9 @@ impl Analysis {
         let Some(state) = self.states.get_mut(&id) else { return };
         if outcome.is_overdue || !outcome.is_evident {
             state.finding = about.zip(report.findings.first().cloned().map(Box::new));
+        }
+        if outcome.verdict == Verdict::Degraded && !outcome.is_overdue && !outcome.is_evident {
+            return self.updates.push_back(Update::Diagnosed(report));
         }
         if outcome.is_overdue && !replace(&mut state.was_shown_waiting, true) && !is_repeat {
             self.updates.push_back(Update::Waiting(report.clone()));

@@ -11,6 +11,7 @@ mod loss;
 mod overload;
 mod queries;
 mod report;
+mod snapshots;
 mod stub;
 mod upstream;
 
@@ -44,6 +45,10 @@ pub struct Options {
     pub slow: Option<Duration>,
     /// Give healthy flows a timeline too.
     pub timelines: bool,
+    /// Ask how each path was set up, and what its namespaces are called, for a recording.
+    pub snapshots: bool,
+    /// Give each report with a timeline the questions of its path's snapshot.
+    pub stages: bool,
     /// The causes to try, in any order.
     pub causes: Vec<&'static Cause>,
 }
@@ -55,6 +60,8 @@ impl Default for Options {
             timeout: DEFAULT_TIMEOUT,
             slow: None,
             timelines: true,
+            snapshots: false,
+            stages: false,
             causes: causes(),
         }
     }
@@ -66,6 +73,8 @@ pub enum Update {
     Early(Box<Report>),
     /// The timeout has passed, and the flow's verdict waits for its answer or its end.
     Waiting(Box<Report>),
+    /// It is degraded, and goes on. Its final report may come much later.
+    Diagnosed(Box<Report>),
     /// It has given up its timeline, and will have a summary report if it is one to report.
     Shelved {
         flow: FlowId,
@@ -102,6 +111,16 @@ pub struct Tally {
     pub unjudged: u64,
 }
 
+impl Tally {
+    /// The share of flows without a verdict, or of events lost, could hide an outage.
+    pub fn is_overloaded(self, lost_events: u64, observations: u64) -> bool {
+        const NOTICEABLE_ONE_IN: u64 = 100;
+        let is_noticeable = |part: u64, whole: u64| part > 0 && part >= whole / NOTICEABLE_ONE_IN;
+        is_noticeable(self.unjudged, self.concluded)
+            || is_noticeable(lost_events, lost_events.saturating_add(observations))
+    }
+}
+
 #[derive(Default)]
 struct FlowState {
     node: NodeId,
@@ -109,6 +128,8 @@ struct FlowState {
     selected: bool,
     /// Every selector holds but those of names, which are not known yet.
     is_candidate: bool,
+    /// It has been looked at, so its first packet has shown all its addresses.
+    has_settled: bool,
     is_waiting: bool,
     is_troubled: bool,
     is_overdue: bool,
@@ -154,6 +175,7 @@ pub struct Analysis {
     surge_checked_at: Timestamp,
     tally: Tally,
     queries: queries::Queries,
+    snapshots: snapshots::Snapshots,
     /// DNS questions that failed lately, whose further retries are not new flows.
     given_up: HashMap<u64, (&'static str, Timestamp)>,
     updates: VecDeque<Update>,
@@ -184,6 +206,7 @@ impl Analysis {
             surge_checked_at: Timestamp::default(),
             tally: Tally::default(),
             queries: queries::Queries::default(),
+            snapshots: snapshots::Snapshots::default(),
             given_up: HashMap::default(),
             updates: VecDeque::new(),
             shelf_clocks: Vec::new(),
@@ -225,6 +248,7 @@ impl Analysis {
                 self.facts.add(node, time, fact);
             }
             Record::Loss(loss) => self.losses.add(time, loss),
+            Record::Tally(_) => {}
             Record::Tick => self.tick(node, time),
             Record::End => {
                 self.tick(node, time);
@@ -254,6 +278,11 @@ impl Analysis {
     /// The next question that a flow is waiting on. Its answer belongs in the stream.
     pub fn next_query(&mut self) -> Option<(NodeId, Query)> {
         self.queries.next()
+    }
+
+    /// A question that no flow waits on, to be answered when there is nothing else to do.
+    pub fn next_spare_query(&mut self) -> Option<(NodeId, Query)> {
+        self.snapshots.next()
     }
 
     /// One of those questions is for the Kubernetes API.
@@ -312,6 +341,10 @@ impl Analysis {
     fn place(&mut self, sighting: Sighting) -> Option<Placement> {
         let (node, time, is_plain) = (sighting.node, sighting.time, sighting.is_plain());
         let is_balanced = sighting.balancing().is_some();
+        let has_filter = self.options.selection.filter.is_some();
+        if self.options.snapshots && !is_plain {
+            self.snapshots.note_place(sighting.place(), &self.facts);
+        }
         if let Some(placement) = self.backlog.take(&sighting) {
             return Some(placement);
         }
@@ -325,8 +358,8 @@ impl Analysis {
             record.answered_ports.insert((flow.protocol, flow.asked().dst.port()));
         }
         for &id in [placed.flow].iter().chain(&placed.questions) {
-            let is_open =
-                self.stir(id, node, time, placed.has_new_addresses || is_balanced).is_some();
+            let is_news = placed.has_new_addresses || is_balanced || has_filter;
+            let is_open = self.stir(id, node, time, is_news).is_some();
             if is_open && placed.role == Role::Request {
                 self.link(id);
             }
@@ -336,7 +369,7 @@ impl Analysis {
             flow: placed.flow,
             label: state.label,
             role: placed.role,
-            selected: state.selected,
+            selected: state.selected && (state.has_settled || !has_filter),
             is_decided: state.linger.is_some(),
             is_troubled: state.is_troubled,
         };
@@ -361,7 +394,10 @@ impl Analysis {
             state.due = if state.is_troubled { time + linger } else { state.due };
             return None;
         }
-        if !state.selected && (has_new_addresses || flow.is_dns) {
+        // A filter's `not` can take back what the addresses before NAT had suggested.
+        let is_open =
+            !state.selected || !state.has_settled && self.options.selection.filter.is_some();
+        if is_open && (has_new_addresses || flow.is_dns) {
             let matches = self.selector.selects(flow) && (self.only)(flow);
             let has_names = self.options.selection.has_names();
             (state.selected, state.is_candidate) = (matches && !has_names, matches && has_names);
@@ -426,6 +462,7 @@ impl Analysis {
             self.facts_pruned_at = now;
             let oldest = now.earlier_by(self.options.timeout + FACT_LIFETIME);
             self.facts.forget_before(oldest);
+            self.snapshots.age(now);
             self.given_up.retain(|_, (_, time)| *time >= oldest);
         }
     }

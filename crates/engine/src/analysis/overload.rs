@@ -237,6 +237,7 @@ impl Analysis {
             findings: finding.into_iter().collect(),
             timeline: Vec::new(),
             culprit: None,
+            stages: Vec::new(),
         })))
     }
 }

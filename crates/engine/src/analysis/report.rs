@@ -139,6 +139,7 @@ impl Analysis {
                 Vec::new()
             },
             findings: finding.into_iter().collect(),
+            stages: if self.options.stages { super::snapshots::stages(flow) } else { Vec::new() },
             culprit: trip.map(Trip::last).filter(|at| at.call().is_none()).map(|at| Entry {
                 node: at.node,
                 time: at.time,

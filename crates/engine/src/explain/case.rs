@@ -117,6 +117,14 @@ impl<'a> Case<'a> {
         ask!(self, place, Namespace { netns: place.netns })
     }
 
+    /// The flow was for a container of Docker's or podman's, which has no Service and no kube-proxy.
+    pub fn is_for_container(&self) -> bool {
+        let server = self.flow.server().unwrap_or(self.flow.target()).ip();
+        let mut known =
+            self.flow.sightings().filter_map(|at| self.facts.store.namespace(at.place()));
+        known.any(|it| it.container.is_some() && !it.is_pod && it.owner_of(server).is_some())
+    }
+
     pub fn link(&self, at: &Sighting) -> Option<&'a Link> {
         self.namespace(at.place())?.link(at.seen.device.index)
     }

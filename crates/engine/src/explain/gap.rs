@@ -36,6 +36,7 @@ impl Gap {
 fn subject(query: &Query) -> (&'static str, String) {
     let word = |text: &str| events::text::shell_word(text).into_owned();
     match query {
+        Query::Snapshot { .. } => ("the settings", "sysctl net".into()),
         Query::Namespace { .. } => ("the devices", "ip -d address".into()),
         Query::Sysctl { path, .. } => ("a setting", format!("sysctl {}", word(&sysctl_name(path)))),
         Query::Offload { .. } => ("the offload settings", "ethtool -k DEVICE".into()),

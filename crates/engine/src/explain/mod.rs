@@ -34,7 +34,7 @@ pub use firewall::shown;
 pub use history::{FlowSummary, History, Passage, question_hash};
 pub use limits::Limit;
 pub use names::Names;
-pub use reasons::knows_drop_reason;
+pub use reasons::drop_reason_in_words;
 pub use rules::rule_query;
 pub use ruling::Rulings;
 pub use timeline::Timeline;

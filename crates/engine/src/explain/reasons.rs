@@ -92,9 +92,10 @@ pub fn explain(drop: &Drop) -> (&'static str, &'static str) {
     found.map_or(UNKNOWN_REASON, |&(_, meaning, check)| (meaning, check))
 }
 
-/// Whether there are words for the reason.
-pub fn knows_drop_reason(reason: DropReason) -> bool {
-    explain(&Drop { reason: Some(reason), ..Drop::default() }) != UNKNOWN_REASON
+/// What a reason means, and what to check, if there are words for it.
+pub fn drop_reason_in_words(reason: DropReason) -> Option<(&'static str, &'static str)> {
+    Some(explain(&Drop { reason: Some(reason), ..Drop::default() }))
+        .filter(|it| *it != UNKNOWN_REASON)
 }
 
 /// The kernel's own terms, such as "NO_SOCKET in __udp4_lib_rcv".

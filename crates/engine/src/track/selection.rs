@@ -5,9 +5,10 @@ use std::net::SocketAddr;
 use wildmatch::WildMatch;
 
 use crate::track::flow::Flow;
-use crate::track::trip::Sighting;
+use crate::track::trip::{Role, Sighting};
+use events::filter::{Filter, Form};
 use events::select::{Selection, means};
-use events::{Event, Protocol};
+use events::{Event, Protocol, Tuple};
 
 pub struct Selector {
     selection: Selection,
@@ -33,6 +34,7 @@ impl Selector {
             && (ports.is_empty()
                 || flow.protocol != Protocol::Icmp && has(&|at| ports.contains(&at.port())))
             && (hosts.is_empty() || has(&|at| hosts.iter().any(|host| host.contains(&at.ip()))))
+            && self.selection.filter.as_ref().is_none_or(|filter| passes(filter, flow))
             && (self.names.is_empty()
                 || flow.question.as_ref().is_some_and(|asked| has_name(&asked.name)))
     }
@@ -61,4 +63,29 @@ fn addresses(sighting: &Sighting) -> impl Iterator<Item = SocketAddr> {
     };
     let tuples = [sighting.tuple(), sighting.outer_tuple()].into_iter().chain(entry);
     tuples.filter(move |_| is_own).flat_map(|tuple| [tuple.src, tuple.dst]).chain(server)
+}
+
+/// As tcpdump would show some packet of it: a request, or a reply.
+fn passes(filter: &Filter, flow: &Flow) -> bool {
+    [Role::Request, Role::Reply].into_iter().any(|role| {
+        let mut forms: Vec<Form> = Vec::new();
+        let mut add = |protocol, tuple, is_outer| {
+            let form = Form { protocol, tuple, is_outer };
+            forms.extend((!forms.contains(&form)).then_some(form));
+        };
+        let asked = flow.asked();
+        let servers = [asked.dst, flow.target()].into_iter().chain(flow.server());
+        let ends = servers.map(|dst| Tuple { dst, ..asked });
+        ends.for_each(|it| {
+            add(Some(flow.protocol), if role == Role::Reply { it.reversed() } else { it }, false)
+        });
+        let sightings = flow.trips_of(role).flat_map(|trip| trip.sightings());
+        for at in sightings.clone() {
+            add(Some(flow.protocol), at.tuple(), false);
+            if let Some(tunnel) = at.tunnel() {
+                add((tunnel.tuple.dst.port() != 0).then_some(Protocol::Udp), tunnel.tuple, true);
+            }
+        }
+        sightings.count() > 0 && filter.matches(&forms)
+    })
 }

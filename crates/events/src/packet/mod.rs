@@ -12,6 +12,10 @@ pub use checksum::{Checksum, verify_checksums};
 pub use dns::{DNS_PORT, Dns, Question, Records, rcode_name};
 pub use parse::opens_request;
 pub use seal::Seal;
+pub(crate) use {
+    checksum::Field,
+    parse::{Ip, find_tunnel},
+};
 
 use super::kernel::LinkKind;
 use super::observation::Ethernet;

@@ -16,7 +16,7 @@ const ETHERNET_HEADER: usize = 14;
 const DEEPEST_NESTING: u8 = 3;
 
 /// An IP header with its options or extension headers.
-pub(super) struct Ip {
+pub(crate) struct Ip {
     pub src: IpAddr,
     pub dst: IpAddr,
     pub next: u8,
@@ -93,7 +93,7 @@ impl Ip {
         Some(ip)
     }
 
-    fn is_continuation(&self) -> bool {
+    pub fn is_continuation(&self) -> bool {
         self.fragment.is_some_and(|part| part.offset != 0)
     }
 
@@ -236,7 +236,7 @@ fn find_dns(tuple: Tuple, payload: &[u8]) -> Option<Dns> {
 }
 
 /// Tunnels are known by their headers, since they run on any port.
-fn find_tunnel(ip: &Ip, transport: &[u8], start: usize) -> Option<Tunnel> {
+pub(crate) fn find_tunnel(ip: &Ip, transport: &[u8], start: usize) -> Option<Tunnel> {
     if ip.is_continuation() {
         return None;
     }

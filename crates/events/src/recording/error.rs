@@ -2,6 +2,7 @@
 
 use std::io;
 
+use super::container::Packing;
 use super::format::LONGEST_FILLER;
 use super::{FORMAT_VERSION, LARGEST_BLOCK};
 use crate::text::printable;
@@ -68,9 +69,6 @@ pub enum Problem {
 }
 
 impl Problem {
-    pub(super) const GZIP_IN_GZIP: Self =
-        Self::Packed { format: "gzipped more than once", tool: "gunzip" };
-
     pub(super) fn of(self, input: &str) -> ReadError {
         ReadError { input: input.to_owned(), problem: self }
     }
@@ -81,9 +79,7 @@ impl Problem {
         let is_text = |byte: &u8| !byte.is_ascii_control() || b"\t\n\r\x1b".contains(byte);
         match start {
             [] => Self::Empty,
-            // Each layer can multiply the size by a thousand, so only one is unpacked.
-            [0x1f, 0x8b, ..] => Self::GZIP_IN_GZIP,
-            [0x28, 0xb5, 0x2f, 0xfd, ..] => packed("compressed with zstd", "zstd -d"),
+            _ if let Some(packing) = Packing::of(start) => packing.twice(),
             [0xfd, b'7', b'z', b'X', b'Z', ..] => packed("compressed with xz", "xz -d"),
             [b'B', b'Z', b'h', b'1'..=b'9', ..] => packed("compressed with bzip2", "bzip2 -d"),
             [0x04, 0x22, 0x4d, 0x18, ..] => packed("compressed with LZ4", "lz4 -d"),

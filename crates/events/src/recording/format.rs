@@ -76,12 +76,15 @@ pub struct Identity {
     /// It was made with `--max-size`, so its oldest packets are meant to give way to newer ones.
     #[serde(default)]
     pub rotates: bool,
+    /// `svctrace watch` wrote it. The incidents of one run are parts of one node's stream, and overlap.
+    #[serde(default, skip_serializing_if = "crate::is_default")]
+    pub is_incident: bool,
 }
 
 impl Identity {
     pub fn of_new_run() -> Self {
         let run = RandomState::new().hash_one(std::process::id());
-        Self { svctrace_format: FORMAT_VERSION, run, part: 0, rotates: false }
+        Self { svctrace_format: FORMAT_VERSION, run, part: 0, rotates: false, is_incident: false }
     }
 }
 

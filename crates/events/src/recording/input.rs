@@ -9,9 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use flate2::read::MultiGzDecoder;
-
-use super::container::GZIP_MAGIC;
+use super::container::Packing;
 use super::file::{duplicate, is_standard_stream};
 use super::{Problem, ReadError, Reader};
 
@@ -61,16 +59,19 @@ impl Input {
         let name = if is_stdin { "stdin".into() } else { path.to_string_lossy().into_owned() };
         let open = || {
             let file = if is_stdin { duplicate(io::stdin().as_fd()) } else { File::open(path) }?;
-            let metadata = file.metadata()?;
-            if metadata.is_dir() {
+            if file.metadata()?.is_dir() {
                 return Err(io::Error::other("it is a directory; name the captures in it"));
             }
             if file.is_terminal() {
                 return Err(io::Error::other("it is a terminal; pipe a capture in or name a file"));
             }
-            Ok((file, metadata))
+            Self::of_file(name.clone(), file)
         };
-        let (file, metadata) = open().map_err(|error| Problem::Io(error).of(&name))?;
+        open().map_err(|error| Problem::Io(error).of(&name))
+    }
+
+    pub fn of_file(name: String, file: File) -> io::Result<Self> {
+        let metadata = file.metadata()?;
         let size = metadata.is_file().then_some(metadata.len());
         Ok(Self { name, file: Arc::new(file), size, id: (metadata.dev(), metadata.ino()) })
     }
@@ -108,17 +109,17 @@ impl Input {
 
     /// logrotate gzips some parts and not others.
     fn unpacked(&self, progress: &Progress) -> Result<Box<dyn Read + Send>, ReadError> {
-        let mut magic = [0; 2];
+        let mut magic = [0; 4];
         self.file.read_at(&mut magic, 0).map_err(|error| Problem::Io(error).of(&self.name))?;
-        if magic != GZIP_MAGIC {
+        let Some(packing) = Packing::of(&magic) else {
             return Ok(Box::new(self.counted(progress)));
-        }
-        let mut unpacked = BufReader::new(MultiGzDecoder::new(self.counted(progress)));
-        match unpacked.fill_buf() {
-            Ok(start) if start.starts_with(&GZIP_MAGIC) => {
-                Err(Problem::GZIP_IN_GZIP.of(&self.name))
-            }
-            _ => Ok(Box::new(unpacked)),
+        };
+        let unpacked = packing.unpack(self.counted(progress));
+        let mut unpacked =
+            BufReader::new(unpacked.map_err(|error| Problem::Io(error).of(&self.name))?);
+        match unpacked.fill_buf().ok().and_then(Packing::of) {
+            Some(inner) => Err(inner.twice().of(&self.name)),
+            None => Ok(Box::new(unpacked)),
         }
     }
 

@@ -10,6 +10,7 @@ mod error;
 mod file;
 mod format;
 mod idle;
+pub mod incident;
 mod input;
 mod link;
 mod merge;

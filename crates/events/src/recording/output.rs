@@ -51,7 +51,7 @@ impl Output {
         match (&entry.record, &mut self.devices) {
             (Record::Observation(seen), Some(devices)) => devices.takes(entry.node, seen),
             (Record::Observation(_), None) => true,
-            (Record::Fact(_) | Record::Call(_), Some(_)) => false,
+            (Record::Fact(_) | Record::Call(_) | Record::Tally(_), Some(_)) => false,
             _ => self.idle.as_mut().is_none_or(|idle| idle.lets_through(entry)),
         }
     }

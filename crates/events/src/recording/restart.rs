@@ -47,11 +47,11 @@ pub fn open(path: &Path, options: &RecorderOptions) -> io::Result<(Writer<File>,
 }
 
 impl Part {
-    /// `None` for anything else, and for a part that is damaged or gzipped.
+    /// `None` for anything else, and for a part that is damaged or compressed.
     fn at(path: &Path) -> Option<Self> {
         let size = path.symlink_metadata().ok().filter(|it| it.is_file())?.len();
         let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW).open(path).ok()?;
-        let mut container = Container::open(Box::new(file)).ok().filter(|it| !it.is_gzipped())?;
+        let mut container = Container::open(Box::new(file)).ok().filter(|it| !it.is_packed())?;
         let (mut identity, mut selection, mut is_closed) = (None, None, false);
         loop {
             match container.next().ok()? {

@@ -34,7 +34,8 @@ pub struct Writer<W> {
     interfaces: HashMap<(NodeId, u32, u32), (CompactString, u32)>,
     interface_count: u32,
     node_names: HashMap<NodeId, String>,
-    namespace_names: HashMap<(NodeId, u32), String>,
+    /// With whether each is a pod's or a container's.
+    namespace_names: HashMap<(NodeId, u32), (String, bool)>,
 }
 
 impl<W: Write> Writer<W> {
@@ -87,7 +88,13 @@ impl<W: Write> Writer<W> {
                     if self.namespace_names.len() >= MOST_INTERFACES {
                         self.namespace_names.clear();
                     }
-                    self.namespace_names.insert((entry.node, *netns), namespace.name.clone());
+                    let named =
+                        (namespace.name.clone(), !namespace.is_host && !namespace.is_node());
+                    let earlier = self.namespace_names.insert((entry.node, *netns), named);
+                    // A new pod may have the inode of one that has gone.
+                    if earlier.is_none_or(|(name, _)| name != namespace.name) {
+                        self.interfaces.retain(|key, _| (key.0, key.1) != (entry.node, *netns));
+                    }
                 }
             }
             _ => {}
@@ -227,14 +234,20 @@ impl<W: Write> Writer<W> {
         }
         let node = self.node_names.get(&place.node).map_or("", String::as_str);
         let device = if place.device.name.is_empty() { "no device" } else { &place.device.name };
-        let description = match self.namespace_names.get(&(place.node, place.netns)) {
-            Some(namespace) => format!("{device} in {namespace} on {node}"),
+        let namespace = self.namespace_names.get(&(place.node, place.netns));
+        // Wireshark's column has the name alone, and every pod has an eth0.
+        let name = match namespace {
+            Some((pod, true)) => format!("{pod}:{device}"),
+            _ => place.device.name.to_string(),
+        };
+        let description = match namespace {
+            Some((namespace, _)) => format!("{device} in {namespace} on {node}"),
             None if place.netns == crate::observation::NO_NETNS => format!("{device} on {node}"),
             None => format!("{device} in netns {} on {node}", place.netns),
         };
         let mut block = Block::open(&mut self.buffer, block::INTERFACE);
         block.words([link::ETHERNET.into(), SNAPLEN]);
-        block.text(option::INTERFACE_NAME, &printable(&place.device.name));
+        block.text(option::INTERFACE_NAME, &printable(&name));
         block.text(option::INTERFACE_DESCRIPTION, &printable(&description));
         block.option(option::INTERFACE_RESOLUTION, &[9]);
         let netns = if self.is_plain { 0 } else { place.netns };

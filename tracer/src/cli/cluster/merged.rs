@@ -59,7 +59,9 @@ impl Merged {
         std::thread::spawn(move || merge.try_for_each(|item| sender.send(item).ok()));
         Ok(Self {
             items,
-            fleet: Fleet::launch(orders, streams)?,
+            fleet: Fleet::launch(orders, move |id, node, recording| {
+                streams.add(id, node, recording)
+            })?,
             cluster,
             selection,
             names,
@@ -122,7 +124,11 @@ impl Merged {
         session: &mut Session,
         mut is_done: impl FnMut(&Self, &Session) -> bool,
     ) -> Result<bool> {
-        while !self.stop.is_asked() && !session.is_unread() && self.turn(session)? {
+        while !self.stop.is_asked()
+            && !session.is_unread()
+            && !session.is_satisfied()
+            && self.turn(session)?
+        {
             if is_done(self, session) {
                 return Ok(true);
             }

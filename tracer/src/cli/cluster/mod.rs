@@ -1,5 +1,6 @@
 //! `svctrace cluster`.
 
+pub mod incidents;
 mod merged;
 mod targets;
 
@@ -12,6 +13,7 @@ use super::args::{self, Output, Select};
 use super::session::Session;
 use super::{Outcome, api, record, say, until};
 use crate::remote::{DEFAULT_IMAGE, Orders, PodOptions};
+use crate::view::counted;
 use engine::DEFAULT_TIMEOUT;
 
 /// With no COMMAND, the trace begins this long after the first node has, without the slow ones.
@@ -27,6 +29,7 @@ nodes of the selected pods and of the selected Services' endpoints, or else all 
 Examples:
   svctrace cluster --image IMAGE --pod shop/web-0 --service shop/db
   svctrace cluster --node node1 --node node2 --port 53 -w dns.pcapng
+  svctrace cluster --image IMAGE --incidents --markdown
   kubectl svctrace --pod shop/web-0 -- kubectl exec -n shop web-0 -- nslookup db";
 
 #[derive(clap::Args)]
@@ -39,6 +42,9 @@ pub struct Args {
     /// Trace on every node, however many there are
     #[arg(long, conflicts_with = "node")]
     all_nodes: bool,
+    /// Trace nothing, and merge the incidents that `svctrace watch` has kept on the nodes
+    #[arg(long, value_name = "DIR", num_args = 0..=1, default_missing_value = "/var/lib/svctrace", conflicts_with_all = ["duration", "command"])]
+    incidents: Option<String>,
     /// The image of the tracer pods
     #[arg(long, default_value = DEFAULT_IMAGE)]
     image: String,
@@ -71,21 +77,22 @@ pub fn run(args: Args) -> Result<Outcome> {
         Some(trouble) => nodes.with_context(|| format!("Kubernetes API: {trouble}"))?,
         None => nodes?,
     };
-    let timeout = args.output.timeout.unwrap_or(DEFAULT_TIMEOUT);
+    let timeout = args.output.judging.timeout.unwrap_or(DEFAULT_TIMEOUT);
     if args.node.is_empty()
+        && args.incidents.is_none()
         && let Some(warning) =
             cluster.read(|index| targets::unseen_clients(index, &nodes, &selection))
     {
         say(format_args!("warning: {warning}"));
     }
-    let mut arguments = targets::arguments(&selection);
+    let mut arguments = [vec!["trace".into()], targets::arguments(&selection)].concat();
     arguments.extend([
         "--no-kube".into(),
         "--write=-".into(),
         format!("--timeout={}ns", timeout.as_nanos()),
     ]);
-    arguments.extend(args.output.slow.map(|slow| format!("--slow={}ns", slow.as_nanos())));
-    arguments.extend(args.record.snaplen.map(|bytes| format!("--snaplen={bytes}")));
+    arguments.extend(args.output.judging.slow.map(|slow| format!("--slow={}ns", slow.as_nanos())));
+    arguments.extend(args.record.snaplen().map(|bytes| format!("--snaplen={bytes}")));
     let lifetime =
         args.until.duration.unwrap_or(LONGEST_RUN).saturating_add(args.start_timeout + TIME_TO_END);
     let orders = Orders {
@@ -96,11 +103,21 @@ pub fn run(args: Args) -> Result<Outcome> {
         arguments,
         start_timeout: args.start_timeout,
     };
-    say(format_args!("Starting a tracer pod on {}.", orders.nodes.join(", ")));
+    let places = if args.output.judging.redact {
+        counted(orders.nodes.len() as u64, "node")
+    } else {
+        orders.nodes.join(", ")
+    };
+    say(format_args!("Starting a tracer pod on {places}."));
+    if let Some(folder) = args.incidents {
+        let orders =
+            Orders { arguments: vec!["incidents".into(), format!("--dir={folder}")], ..orders };
+        return incidents::run(orders, &args.select, args.output, &args.record);
+    }
     let mut merged = Merged::launch(orders, cluster, selection.clone())?;
     let first = merged.await_first_node()?;
-    let recording = args.record.create(&selection, &args.output)?;
-    let mut session = Session::begin(&args.output, selection, recording, &[first])?;
+    let record = |shown: &_| args.record.create(shown, &args.output);
+    let mut session = Session::begin(&args.output, selection, &[first], record)?;
 
     let traced = trace(merged, &mut session, &args.until, timeout);
     session.finish(traced)

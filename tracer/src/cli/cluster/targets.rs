@@ -69,7 +69,7 @@ pub fn unseen_clients(index: &Index, traced: &[String], selection: &Selection) -
 /// Names are left out, and the merged stream is selected from by name. As addresses and ports they
 /// would miss a pod that is made later, and a port that the Service lacks.
 pub fn arguments(selection: &Selection) -> Vec<String> {
-    let Selection { hosts, ports, protocols, dns_names, service_cidrs, .. } = selection;
+    let Selection { hosts, ports, protocols, dns_names, service_cidrs, filter, .. } = selection;
     let mut arguments = Vec::new();
     let mut add = |option: &str, values: BTreeSet<String>| {
         arguments.extend(values.iter().map(|value| format!("--{option}={value}")));
@@ -82,6 +82,7 @@ pub fn arguments(selection: &Selection) -> Vec<String> {
         if protocols.is_empty() { texts(["tcp", "udp", "icmp"]) } else { texts(protocols) },
     );
     add("dns-name", texts(dns_names));
+    add("filter", texts(filter));
     add("service-cidr", texts(service_cidrs));
     arguments
 }

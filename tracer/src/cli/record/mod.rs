@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use self::recording::Recording;
+pub use self::recording::{Recording, finding_comment};
 use super::args::Output;
 use super::{report, say};
 use engine::DEFAULT_TIMEOUT;
@@ -28,7 +28,9 @@ pub struct Args {
     pub write: Option<PathBuf>,
     /// Keep this many bytes of each packet, rather than its headers alone; DNS is kept whole
     #[arg(long, value_name = "BYTES", requires = "write")]
-    pub snaplen: Option<usize>,
+    snaplen: Option<usize>,
+    #[arg(short = 's', hide = true, conflicts_with = "snaplen", value_parser = super::habits::snaplen)]
+    tcpdump_snaplen: Option<usize>,
     /// Record only the flows that failed or were degraded
     #[arg(long, requires = "write")]
     pub write_failed: bool,
@@ -45,12 +47,16 @@ pub fn tell_of_move(Moved { from, to }: &Moved) {
 }
 
 /// K, M and G are powers of 1024.
-fn size(text: &str) -> Result<u64, &'static str> {
+pub fn size(text: &str) -> Result<u64, &'static str> {
     let bytes = parse_size::Config::new().with_binary().parse_size(text.trim()).ok();
     bytes.filter(|&bytes| bytes >= SMALLEST_CAP).ok_or("give a size of 64K or more, such as 50M")
 }
 
 impl Args {
+    pub fn snaplen(&self) -> Option<usize> {
+        self.snaplen.or(self.tcpdump_snaplen).filter(|_| self.write.is_some())
+    }
+
     pub fn takes_stdout(&self) -> bool {
         self.write.as_deref().is_some_and(|path| is_same_output(path, STDOUT.as_ref()))
     }
@@ -59,6 +65,10 @@ impl Args {
     pub fn check(&self, output: &Output) -> Result<()> {
         if self.takes_stdout() {
             ensure!(!output.json, "--json and -w - both need standard output; give -w a file");
+            ensure!(
+                !output.markdown,
+                "--markdown and -w - both need standard output; give -w a file"
+            );
             ensure!(self.max_size.is_none(), "--max-size cannot rotate standard output");
             ensure!(
                 !std::io::stdout().is_terminal(),
@@ -104,8 +114,8 @@ impl Args {
 
     /// For a live stream, whose packets the capture has cut already.
     pub fn create(&self, selection: &Selection, output: &Output) -> Result<Option<Recording>> {
-        let timeout = output.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let options = RecorderOptions::live(self.keep(selection), timeout);
+        let timeout = output.judging.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let options = RecorderOptions::live(self.keep(selection, output), timeout);
         self.open(
             RecorderOptions { carries_on: Some(selection.clone()), ..options },
             selection,
@@ -120,9 +130,9 @@ impl Args {
         output: &Output,
         devices: Vec<String>,
     ) -> Result<Option<Recording>> {
-        let timeout = output.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let keep = if output.failed { Keep::FailedFlows } else { self.keep(selection) };
-        let snaplen = Some(self.snaplen.unwrap_or(0));
+        let timeout = output.judging.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        let keep = if output.failed { Keep::FailedFlows } else { self.keep(selection, output) };
+        let snaplen = Some(self.snaplen().unwrap_or(0));
         let options =
             RecorderOptions { devices, snaplen, ..RecorderOptions::replay(keep, timeout) };
         self.open(options, selection, output)
@@ -130,8 +140,8 @@ impl Args {
 
     /// With no selector every packet is kept: what looks healthy and dull on this node may be
     /// the far end of a flow that fails on another.
-    fn keep(&self, selection: &Selection) -> Keep {
-        match (self.write_failed, selection.is_default()) {
+    fn keep(&self, selection: &Selection, output: &Output) -> Keep {
+        match (self.write_failed, selection.is_default() && !output.narrows()) {
             (true, _) => Keep::FailedFlows,
             (false, true) => Keep::Everything,
             (false, false) => Keep::SelectedFlows,

@@ -10,6 +10,7 @@ use super::{STDOUT, tell_of_move};
 use crate::cli::args::Output;
 use crate::cli::sink::Sink;
 use crate::view::Summary;
+use engine::report::Report;
 use engine::{Placement, Role, Update};
 use events::recording::{Keep, Membership, Recorder, RecorderOptions, is_same_output};
 use events::select::Selection;
@@ -24,7 +25,6 @@ pub struct Recording {
     slow: Option<Duration>,
     is_subset: bool,
     run: u64,
-    text: String,
 }
 
 impl Recording {
@@ -35,7 +35,8 @@ impl Recording {
         output: &Output,
     ) -> Result<Self> {
         let takes_stdout = is_same_output(path, STDOUT.as_ref());
-        let is_subset = options.keep == Keep::FailedFlows || !options.devices.is_empty();
+        let is_subset =
+            options.keep == Keep::FailedFlows || !options.devices.is_empty() || output.narrows();
         let recorder = Recorder::create(path, options).with_context(|| cannot_write(path))?;
         recorder.moved().iter().for_each(tell_of_move);
         Ok(Self {
@@ -44,10 +45,9 @@ impl Recording {
             recorder,
             path: path.to_owned(),
             selection: selection.clone(),
-            timeout: output.timeout.unwrap_or(engine::DEFAULT_TIMEOUT),
-            slow: output.slow,
+            timeout: output.judging.timeout.unwrap_or(engine::DEFAULT_TIMEOUT),
+            slow: output.judging.slow,
             run: RandomState::new().hash_one(std::process::id()),
-            text: String::new(),
         })
     }
 
@@ -84,16 +84,13 @@ impl Sink for Recording {
 
     fn update(&mut self, update: &Update) -> Result<()> {
         if let Update::Early(report) | Update::Final(report) = update
-            && let Some(finding) = report.findings.first()
+            && let Some(text) = finding_comment(report)
         {
-            self.text = report.verdict.name().to_ascii_uppercase();
-            let certainty = finding.certainty.name();
-            self.text.extend([" ", finding.cause, ", ", certainty, ": ", &finding.summary]);
-            let noted = self.recorder.annotate(report.id.0, &self.text, report.culprit.clone());
+            let noted = self.recorder.annotate(report.id.0, &text, report.culprit.clone());
             noted.with_context(|| cannot_write(&self.path))?;
         }
         match update {
-            Update::Early(_) | Update::Waiting(_) => Ok(()),
+            Update::Early(_) | Update::Waiting(_) | Update::Diagnosed(_) => Ok(()),
             // Its packets cannot be held until its verdict, and it will most likely fail.
             Update::Shelved { flow, is_wanted } => {
                 self.recorder.close(flow.0, *is_wanted, *is_wanted)
@@ -124,4 +121,12 @@ impl Sink for Recording {
 
 pub(super) fn cannot_write(path: &Path) -> String {
     format!("cannot write the recording {}", path.display())
+}
+
+/// What Wireshark shows on the packets of a flow with a finding.
+pub fn finding_comment(report: &Report) -> Option<String> {
+    let finding = report.findings.first()?;
+    let (verdict, certainty) =
+        (report.verdict.name().to_ascii_uppercase(), finding.certainty.name());
+    Some([&verdict, " ", finding.cause, ", ", certainty, ": ", &finding.summary].concat())
 }

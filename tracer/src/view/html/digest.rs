@@ -30,7 +30,7 @@ impl Digest {
         match &entry.record {
             Record::Observation(_) | Record::Call(_) | Record::Fact(_) | Record::Loss(_) => return,
             Record::Start(start) => _ = self.nodes.insert(entry.node, (**start).clone()),
-            Record::Tick | Record::End => {}
+            Record::Tick | Record::End | Record::Tally(_) => {}
         }
         let (first, last) = self.span.get_or_insert((entry.time, entry.time));
         (*first, *last) = (entry.time.min(*first), entry.time.max(*last));

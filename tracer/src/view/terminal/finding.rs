@@ -29,7 +29,9 @@ pub fn write(
         .map(|it| format!(" by {} (pid {})", it.name, it.pid))
         .unwrap_or_default();
     let label = format!(" flow {}", report.label);
-    let mut lines: Vec<String> = Vec::new();
+    let mut lines = vec![String::new()];
+    crate::view::time::push_time_of_day(&mut lines[0], report.time);
+    lines[0].push(' ');
     for part in ends
         .split('\n')
         .chain([question.trim_end(), &process, &label])

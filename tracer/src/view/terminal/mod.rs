@@ -1,10 +1,10 @@
 //! Results for a person: the verdict first, and one line for whatever is not news.
 
 mod finding;
-mod one_line;
+pub mod one_line;
 pub mod page;
-mod timeline;
-mod totals;
+pub mod timeline;
+pub mod totals;
 
 use std::hash::BuildHasher;
 use std::io::{self, Write};

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::page::{Page, length, verdict_style};
+use crate::view::time::push_time_of_day;
 use engine::report::{Report, Verdict};
 use events::Protocol;
 use events::text::{printable, push_address};
@@ -51,6 +52,8 @@ fn write_labelled(
     let mut line = String::with_capacity(256);
     for detail in [Everything, All, Names, NoBackend, AddressesOnly, NoClient] {
         line.clear();
+        push_time_of_day(&mut line, report.time);
+        line.push_str("  ");
         push_ends(&mut line, report, detail);
         if let Some(dns) = &report.dns {
             line.extend(["  ", &dns.record_type, " ", &dns.name]);

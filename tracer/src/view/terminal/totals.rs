@@ -5,19 +5,20 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::one_line::span;
-use super::page::Page;
+use super::page::{FAINT, Page};
 use crate::view::latency::{Spread, in_words};
 use crate::view::search_path::Waste;
 use crate::view::summary::{Blame, Share};
-use crate::view::{Summary, counted};
+use crate::view::time::first_and_last;
+use crate::view::{Counts, Summary, counted};
 use events::Protocol;
 
 const MOST_LINES: usize = 20;
 const MOST_TARGETS: usize = 8;
 const MOST_BACKENDS: usize = 4;
 
-pub fn write(out: &mut dyn Write, page: Page, summary: &Summary, folded: u64) -> io::Result<()> {
-    let counts = &summary.counts;
+/// Such as "3 ok, 1 failed".
+pub fn verdicts(counts: &Counts) -> String {
     let verdicts = [
         (counts.ok, "ok"),
         (counts.degraded, "degraded"),
@@ -25,10 +26,13 @@ pub fn write(out: &mut dyn Write, page: Page, summary: &Summary, folded: u64) ->
         (counts.unknown, "unknown"),
     ];
     let verdicts = verdicts.iter().filter(|(count, _)| *count > 0);
-    let verdicts: Vec<_> = verdicts.map(|(count, name)| format!("{count} {name}")).collect();
-    let flows = match counts.flows {
+    Vec::from_iter(verdicts.map(|(count, name)| format!("{count} {name}"))).join(", ")
+}
+
+pub fn overview(summary: &Summary) -> String {
+    let flows = match summary.counts.flows {
         0 => "No flows".into(),
-        flows => format!("{}: {}", counted(flows, "flow"), verdicts.join(", ")),
+        flows => format!("{}: {}", counted(flows, "flow"), verdicts(&summary.counts)),
     };
     let losses = match summary.lost_events {
         0 => "No events lost".into(),
@@ -42,14 +46,24 @@ pub fn write(out: &mut dyn Write, page: Page, summary: &Summary, folded: u64) ->
         0 => String::new(),
         count => format!(" Overload left {} unjudged.", counted(count, "flow")),
     };
-    page.wrap(out, "", 0, &format!("{flows}. {losses}.{unjudged}{misses}"))?;
+    let unstored = match summary.unstored {
+        0 => String::new(),
+        count => format!(" {count} of them were counted and not stored."),
+    };
+    let so_far = if summary.is_partial { "So far: " } else { "" };
+    format!("{so_far}{flows}.{unstored} {losses}.{unjudged}{misses}")
+}
 
+pub fn write(out: &mut dyn Write, page: Page, summary: &Summary, folded: u64) -> io::Result<()> {
+    page.wrap(out, "", 0, &overview(summary))?;
     let blames = summary.blames();
     let shown = &blames[..blames.len().min(MOST_LINES)];
     let digits = shown.first().map_or(0, |most| most.flows.to_string().len()).max(2);
     for blame in shown {
         let lead = format!("  {:digits$}  ", blame.flows);
         page.wrap(out, &lead, lead.len(), &format!("{}  {}", blame.cause, whereabouts(blame)))?;
+        let seen = first_and_last([blame.first_seen, blame.last_seen]);
+        page.wrap_styled(out, &" ".repeat(lead.len()), lead.len(), &seen, FAINT)?;
     }
     if blames.len() > shown.len() {
         writeln!(out, "  and {} more; --json lists them all", blames.len() - shown.len())?;
@@ -107,7 +121,7 @@ fn write_latencies(out: &mut dyn Write, page: Page, summary: &Summary) -> io::Re
     Ok(())
 }
 
-fn target_name(service: Option<&String>, target: SocketAddr, protocol: Protocol) -> String {
+pub fn target_name(service: Option<&String>, target: SocketAddr, protocol: Protocol) -> String {
     match (service, protocol) {
         (Some(service), _) => service.clone(),
         (_, Protocol::Icmp) => format!("{} ping", target.ip()),
@@ -115,7 +129,7 @@ fn target_name(service: Option<&String>, target: SocketAddr, protocol: Protocol)
     }
 }
 
-fn whereabouts(blame: &Blame) -> String {
+pub fn whereabouts(blame: &Blame) -> String {
     let Some((target, protocol)) = blame.target.zip(blame.protocol) else {
         return "other targets".into();
     };

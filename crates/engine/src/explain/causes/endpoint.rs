@@ -137,7 +137,10 @@ fn nothing_listens(case: &Case) -> Option<Explanation> {
             "start the proxy that the pod's own rules send this traffic to (a mesh's sidecar), or remove those rules",
         ));
     }
+    let is_container = case.is_for_container();
     Some(found.fix(match case.flow.backend() {
+        _ if is_there_now && is_container => "have the client wait until the server listens",
+        Some(_) if is_container => "publish the port that the server listens on, or find why the server is not running",
         _ if is_there_now => "give the pod a readiness probe, so that it gets no traffic before it listens",
         Some(_) => "make the Service's targetPort and the server's port agree, or find why the server is not running",
         None => "check the port that the client asks for, and that the server is running",

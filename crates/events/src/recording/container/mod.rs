@@ -1,4 +1,4 @@
-//! The framing of pcap and pcapng files, gzipped or not.
+//! The framing of pcap and pcapng files, compressed or not.
 //!
 //! Read by hand rather than with `pcap-file`, which gives up on a file for one option that it
 //! dislikes and allocates for each packet's options. Here a length is checked before anything is
@@ -15,7 +15,7 @@ use super::format::{Identity, LONGEST_FILLER};
 use crate::{Device, NodeId, Timestamp};
 use pcap::Pcap;
 use pcapng::Pcapng;
-pub use source::GZIP_MAGIC;
+pub use source::Packing;
 use source::Source;
 
 /// An IPv4 header alone.
@@ -102,8 +102,8 @@ impl Container {
         Ok(Self { source, framing, last_content: 0, latest_record: Timestamp::default() })
     }
 
-    pub fn is_gzipped(&self) -> bool {
-        self.source.gzipped
+    pub fn is_packed(&self) -> bool {
+        self.source.packing.is_some()
     }
 
     /// Of the next item, counted after unpacking.

@@ -7,7 +7,38 @@ use flate2::read::MultiGzDecoder;
 use crate::recording::Problem;
 
 const FIRST_CAPACITY: usize = 128 << 10;
-pub const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Packing {
+    Gzip,
+    Zstd,
+}
+
+impl Packing {
+    pub fn of(start: &[u8]) -> Option<Self> {
+        match start {
+            [0x1f, 0x8b, ..] => Some(Self::Gzip),
+            // pzstd begins with a frame that is to be skipped.
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Some(Self::Zstd),
+            _ => None,
+        }
+    }
+
+    pub fn unpack(self, packed: impl Read + Send + 'static) -> io::Result<Box<dyn Read + Send>> {
+        Ok(match self {
+            Self::Gzip => Box::new(MultiGzDecoder::new(packed)),
+            Self::Zstd => Box::new(zstd::Decoder::new(packed)?),
+        })
+    }
+
+    /// Each layer can multiply the size by a thousand, so only one is unpacked.
+    pub fn twice(self) -> Problem {
+        match self {
+            Self::Gzip => Problem::Packed { format: "gzipped more than once", tool: "gunzip" },
+            Self::Zstd => Problem::Packed { format: "compressed more than once", tool: "zstd -d" },
+        }
+    }
+}
 
 pub struct Source {
     input: Box<dyn Read + Send>,
@@ -17,23 +48,23 @@ pub struct Source {
     offset: u64,
     ended: bool,
     cut: bool,
-    pub gzipped: bool,
+    pub packing: Option<Packing>,
 }
 
 impl Source {
     pub fn unpacking(input: Box<dyn Read + Send>) -> Result<Self, Problem> {
-        let mut source = Self::new(input, false);
-        if source.peek(2)? == GZIP_MAGIC {
+        let mut source = Self::new(input, None);
+        if let Some(packing) = Packing::of(source.peek(4)?) {
             source.buffer.truncate(source.end);
             let packed = Cursor::new(source.buffer).chain(source.input);
-            source = Self::new(Box::new(MultiGzDecoder::new(packed)), true);
+            source = Self::new(packing.unpack(packed).map_err(Problem::Io)?, Some(packing));
         }
         Ok(source)
     }
 
-    fn new(input: Box<dyn Read + Send>, gzipped: bool) -> Self {
+    fn new(input: Box<dyn Read + Send>, packing: Option<Packing>) -> Self {
         let buffer = vec![0; FIRST_CAPACITY];
-        Self { input, buffer, start: 0, end: 0, offset: 0, ended: false, cut: false, gzipped }
+        Self { input, buffer, start: 0, end: 0, offset: 0, ended: false, cut: false, packing }
     }
 
     /// Of the next byte, counted after unpacking.
@@ -41,7 +72,7 @@ impl Source {
         self.offset
     }
 
-    /// The input has ended, and left bytes that were not taken or a gzip stream unfinished.
+    /// The input has ended, and left bytes that were not taken or a compressed stream unfinished.
     pub fn was_cut(&self) -> bool {
         self.ended && (self.cut || self.start < self.end)
     }
@@ -86,9 +117,12 @@ impl Source {
         match error.kind() {
             ErrorKind::Interrupted => {}
             ErrorKind::UnexpectedEof => (self.ended, self.cut) = (true, true),
-            ErrorKind::InvalidInput | ErrorKind::InvalidData if self.gzipped => {
-                let offset = self.offset + self.end as u64;
-                return Err(Problem::Damaged { offset, what: "the gzip data is corrupt" });
+            _ if self.packing.is_some() && error.raw_os_error().is_none() => {
+                let what = match self.packing {
+                    Some(Packing::Zstd) => "the zstd data is corrupt, or needs `zstd -d --long`",
+                    _ => "the gzip data is corrupt",
+                };
+                return Err(Problem::Damaged { offset: self.offset + self.end as u64, what });
             }
             _ => return Err(Problem::Io(error)),
         }

@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, Hasher};
 use std::path::Path;
 
+use super::incident::Reunion;
 use super::input::Input;
 use super::plain::TICK;
 use super::{Problem, Progress, ReadError, Reader};
@@ -58,18 +59,23 @@ impl Replay {
         let mut replay =
             Self { lanes: Vec::new(), starts: Vec::new(), warnings: Vec::new(), failure: None };
         let mut inputs = Vec::new();
-        let mut known = HashSet::new();
+        let (mut known, mut incidents) = (HashSet::new(), Reunion::default());
         for path in paths {
             let input = Input::open(path.as_ref())?;
-            if known.insert(input.id) {
-                inputs.push(input);
-            } else {
+            if !known.insert(input.id) {
                 replay.warn(&input, "it was named twice, and is read once");
+            } else if paths.len() == 1 || !replay.add_incident(&input, &mut incidents)? {
+                inputs.push(input);
             }
         }
+        inputs.extend(incidents.into_inputs().collect::<Result<Vec<_>, _>>()?);
         if let [only] = &inputs[..] {
             progress.expect(only.size.unwrap_or(0));
-            replay.add_only(only.read_once(progress)?)?;
+            let reader = match paths.len() > 1 && only.size.is_some() {
+                true => Input::reread(&inputs, progress),
+                false => only.read_once(progress),
+            };
+            replay.add_only(reader?)?;
             return Ok(replay);
         }
         // All at once, since one program may be feeding several pipes.
@@ -97,6 +103,10 @@ impl Replay {
         &self.starts
     }
 
+    pub fn next_time(&self) -> Option<Timestamp> {
+        self.lanes.iter().filter_map(|lane| Some(lane.head.as_ref()?.time)).min()
+    }
+
     /// Drops the payloads of plain captures, which open flows would hold in memory.
     pub fn cut_packets_to(&mut self, snaplen: usize) {
         self.lanes.iter_mut().for_each(|lane| lane.reader.cut_packets_to(snaplen));
@@ -110,6 +120,22 @@ impl Replay {
 
     fn warn(&mut self, input: &Input, text: &str) {
         self.warnings.push(format!("{}: {text}", printable(&input.name)));
+    }
+
+    /// Returns whether it is one.
+    fn add_incident(&mut self, input: &Input, all: &mut Reunion) -> Result<bool, ReadError> {
+        if input.size.is_none() {
+            return Ok(false);
+        }
+        let mut reader = Input::reread(std::slice::from_ref(input), &Progress::default())?;
+        let Some(identity) = reader.identity().filter(|it| it.is_incident) else {
+            return Ok(false);
+        };
+        if let Err(error) = all.add(&input.name, identity.run, &mut reader) {
+            self.failure.get_or_insert(error);
+        }
+        self.warnings.extend(reader.take_warnings());
+        Ok(true)
     }
 
     /// Groups the consecutive parts of each rotated recording.
