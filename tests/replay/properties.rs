@@ -113,34 +113,13 @@ fn a_missing_observation_proves_no_other_cause() {
 #[test]
 fn a_missing_probe_proves_no_other_cause() {
     check_each_truth(|truth| {
-        PROBES.into_iter().try_for_each(|probe| {
+        Probe::ALL.into_iter().try_for_each(|probe| {
             let entries = truth.stream.entries.iter().cloned();
             let rest: Vec<_> = entries.filter_map(|entry| without(probe, entry)).collect();
             truth.holds_in(&rest, &|| format!("the probe {probe:?}"))
         })
     });
 }
-
-const PROBES: [Probe; 15] = {
-    use Probe::*;
-    [
-        Holds,
-        Drops,
-        Deliveries,
-        NewEntries,
-        Clashes,
-        TableFull,
-        Floods,
-        Rules,
-        Redirects,
-        IpvsScheduling,
-        IpvsForwarding,
-        XdpRedirects,
-        Switch,
-        Wireguard,
-        SocketPrograms,
-    ]
-};
 
 fn probe_behind(event: &Event) -> Option<Probe> {
     Some(match event {
@@ -171,6 +150,9 @@ fn without(probe: Probe, mut entry: Entry) -> Option<Entry> {
             start.coverage.attached.retain(|name| !probe.attachments().contains(&&**name));
         }
         Record::Observation(seen) if probe_behind(&seen.event) == Some(probe) => return None,
+        Record::Observation(seen) if probe == Probe::Ipsec && seen.event == Event::Encrypt => {
+            return None;
+        }
         Record::Observation(seen) if probe == Probe::Rules => {
             if let Event::Drop(drop) = &mut Arc::make_mut(seen).event {
                 drop.rule = None;

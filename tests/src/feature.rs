@@ -26,6 +26,7 @@ pub enum Feature {
     TcActions,
     Netem,
     NftQueue,
+    Nflog,
     /// Lockdown can be turned on. It cannot be turned off again, so such a scenario runs last.
     Lockdown,
     /// A throwaway guest, where machine-wide settings may change. Such scenarios run one at a time.
@@ -62,6 +63,7 @@ impl Feature {
             ]),
             Self::Netem => works(&["tc qdisc add dev lo root netem"]),
             Self::NftQueue => works(&["nft add table t ; add chain t c ; add rule t c queue"]),
+            Self::Nflog => works(&["nft add table t ; add chain t c ; add rule t c log group 5"]),
             Self::Lockdown => Path::new(LOCKDOWN).exists(),
             Self::Guest => fs::read_to_string("/proc/cmdline")
                 .is_ok_and(|line| line.split_whitespace().any(|word| word == "svctrace_guest")),

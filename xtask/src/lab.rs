@@ -36,9 +36,13 @@ pub const TOOLS: &[install::Need] = &[
     ("editcap", "wireshark-common"),
 ];
 
-/// The folder that holds the firewalls that guests run.
+/// The folder that holds the firewalls and the container engines that guests run.
 pub fn firewalls() -> Result<PathBuf> {
-    install::unpacked("firewalls", &["ufw", "firewalld", "dbus-daemon", "docker.io"])
+    let engines = ["docker.io", "podman", "netavark", "aardvark-dns"];
+    install::unpacked(
+        "firewalls-and-engines",
+        &[&["ufw", "firewalld", "dbus-daemon"], &engines[..]].concat(),
+    )
 }
 
 /// The same for the switches and tunnels, and their tools.

@@ -1,9 +1,9 @@
 //! Runs the scenarios on this kernel and in the guests, and checks that each ran somewhere.
 //!
 //! Under emulation a scenario takes ten seconds, most of it to load and attach the probes. So unless
-//! everything is asked for, the guests share out what this kernel has run already.
+//! everything is asked for, the guests run only what can differ there, and the corpus has the rest.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::{fs, thread};
 
@@ -25,35 +25,38 @@ const FOUNDING: [&str; 5] = [
 
 /// These try user space rather than the probes, so another kernel adds little.
 const KERNEL_ASIDE: [&str; 12] = [
-    "diff/",
-    "habits/",
-    "watch/",
     "capture/",
     "chain/beside-load",
     "chain/libc",
     "cli/",
+    "diff/",
+    "habits/",
     "healthy/soak/",
     "large-node/",
     "outage/",
     "probe/",
     "recording/",
+    "watch/",
 ];
 
-/// Only a guest can stage these, and either of the two can.
-const FOR_EITHER_GUEST: [&str; 7] = [
-    "healthy/ipsec/",
-    "healthy/socket-",
-    "healthy/wireguard/",
-    "ipsec/",
-    "ovs/",
-    "socket/",
-    "wireguard/",
+/// These try the probes themselves, and have no finding to be chosen by.
+const OF_THE_PROBES: [&str; 8] = [
+    "busy/default/",
+    "change/",
+    "confined/",
+    "crowded/",
+    "doctor/healthy/",
+    "harmless/",
+    "overload/",
+    "packets/",
 ];
 
 /// What became of the scenarios on one kernel.
 #[derive(Default)]
 pub struct Outcome {
     passed: BTreeSet<String>,
+    /// The causes and certainties that each of those found.
+    findings: BTreeMap<String, String>,
     failed: BTreeSet<String>,
     skipped: BTreeSet<String>,
     /// What the lab said of each failure, to be said again at the end of a long log.
@@ -74,7 +77,10 @@ impl Outcome {
                 outcome.details.push(format!("[{kernel}] {line:.400}"));
             }
             match line.split("  ").collect::<Vec<_>>()[..] {
-                ["pass", name, ..] => outcome.passed.insert(name.into()),
+                ["pass", name, _, ref found @ ..] => {
+                    outcome.findings.insert(name.into(), found.join("; "));
+                    outcome.passed.insert(name.into())
+                }
                 ["FAIL", name, ..] => outcome.failed.insert(format!("{name} on {kernel}")),
                 ["skip", name, ..] => outcome.skipped.insert(name.into()),
                 _ => false,
@@ -126,8 +132,16 @@ pub fn run_here(lab: &Lab, plan: Plan) -> Result<Outcome> {
 
 pub fn run_in_guests(lab: &Lab, local: Outcome, plan: Plan) -> Result<()> {
     let is_shared = !plan.everything && plan.filters.is_empty();
-    let share = |guest| if is_shared { share(&local, guest) } else { Vec::new() };
-    let mut outcomes = phase("scenarios in the guests", || in_guests(lab, plan, share))?;
+    let shares =
+        [0, 1].map(|guest| Some(if is_shared { share(&local, guest) } else { Vec::new() }));
+    let mut outcomes = phase("scenarios in the guests", || in_guests(lab, plan, shares))?;
+    // What one guest was dealt and lacks a feature for, the other may have it.
+    let passed_on = [1, 0].map(|other: usize| {
+        let names =
+            outcomes[other].skipped.iter().filter(|it| is_shared && !local.passed.contains(*it));
+        Some(Vec::from_iter(names.map(|name| format!("{name}$")))).filter(|it| !it.is_empty())
+    });
+    outcomes.extend(phase("what they passed on", || in_guests(lab, plan, passed_on))?);
     outcomes.push(local);
 
     let total =
@@ -142,20 +156,25 @@ pub fn run_in_guests(lab: &Lab, local: Outcome, plan: Plan) -> Result<()> {
     Ok(())
 }
 
-/// The guests run side by side, and share out the cores.
-fn in_guests(lab: &Lab, plan: Plan, share: impl Fn(usize) -> Vec<String>) -> Result<Vec<Outcome>> {
+/// The guests run side by side, and share out the cores. One with no arguments is not started.
+fn in_guests(lab: &Lab, plan: Plan, shares: [Option<Vec<String>>; 2]) -> Result<Vec<Outcome>> {
     let guests = Series::ALL.map(Guest::new);
     guests.iter().try_for_each(Guest::prepare)?;
     thread::scope(|scope| {
-        let start = |(number, guest): (usize, Guest)| {
-            let args = [vec![format!("--jobs={}", guest.cpus + 1)], share(number)].concat();
+        let start = |(guest, share): (Guest, Vec<String>)| {
+            let args = [vec![format!("--jobs={}", guest.cpus + 1)], share].concat();
             scope.spawn(move || {
                 let (more, writable) = plan.on(guest.series.name())?;
                 let (guest, args) = (Guest { writable, ..guest }, [args, more].concat());
                 Outcome::of(guest.series.name(), |each| lab.run_in(&guest, &args, each))
             })
         };
-        let running: Vec<_> = guests.into_iter().enumerate().map(start).collect();
+        let running: Vec<_> = guests
+            .into_iter()
+            .zip(shares)
+            .filter_map(|(guest, share)| Some((guest, share?)))
+            .map(start)
+            .collect();
         running
             .into_iter()
             .map(|it| it.join().unwrap_or_else(|_| Err(anyhow!("a thread panicked"))))
@@ -163,27 +182,29 @@ fn in_guests(lab: &Lab, plan: Plan, share: impl Fn(usize) -> Vec<String>) -> Res
     })
 }
 
-/// The lab's arguments for one guest: all that is not left to the other. A fault's layouts take
-/// turns, so that both kernels meet it.
+/// The lab's arguments for one guest.
 fn share(local: &Outcome, guest: usize) -> Vec<String> {
-    let is_founding = |name: &&String| FOUNDING.iter().any(|start| name.starts_with(start));
-    let is_for_either =
-        |name: &&String| FOR_EITHER_GUEST.iter().any(|start| name.starts_with(start));
-    let (dealt, skipped): (Vec<_>, Vec<_>) = local.skipped.iter().partition(is_for_either);
-    let (founding, rest): (Vec<_>, Vec<_>) =
-        local.passed.iter().chain(dealt.clone()).partition(is_founding);
-    let fault = |name: &str| {
-        name.rsplit_once('/').map_or(0, |(fault, _)| fault.bytes().map(usize::from).sum())
-    };
-    let layouts =
-        rest.chunk_by(|a, b| fault(a) == fault(b)).flat_map(|names| names.iter().enumerate());
-    let theirs = layouts.filter(|(turn, name)| {
-        KERNEL_ASIDE.iter().any(|family| name.starts_with(family))
-            || (fault(name) + turn) % Series::ALL.len() != guest
-    });
-    let skipped = skipped.into_iter().skip(guest).step_by(Series::ALL.len()).chain(dealt);
-    let retraced = founding.into_iter().chain(skipped).map(|name| format!("--retrace={name}$"));
-    theirs.map(|(_, name)| format!("--except={name}$")).chain(retraced).collect()
+    let is_in =
+        |families: &[&str], name: &str| families.iter().any(|start| name.starts_with(start));
+    let all = local.passed.iter().chain(&local.skipped);
+    let founding: Vec<_> = all.filter(|name| is_in(&FOUNDING, name)).collect();
+    let (mut kinds, mut repeated) = (BTreeSet::new(), Vec::new());
+    for (name, found) in local.findings.iter().filter(|(name, _)| !is_in(&KERNEL_ASIDE, name)) {
+        let fault =
+            name.rsplit_once('/').map(|(fault, _)| fault).filter(|_| is_in(&OF_THE_PROBES, name));
+        let kind = fault.or(Some(&**found).filter(|it| !it.is_empty()));
+        if !founding.contains(&name) && kind.is_some_and(|kind| kinds.insert(kind)) {
+            repeated.push(name);
+        }
+    }
+    let unstaged = local.skipped.iter().filter(|name| !founding.contains(name));
+    let in_full: Vec<_> =
+        unstaged.skip(guest).step_by(Series::ALL.len()).chain(founding.clone()).collect();
+    let chosen = repeated.into_iter().skip(guest).step_by(Series::ALL.len()).chain(in_full.clone());
+    chosen
+        .map(|name| format!("{name}$"))
+        .chain(in_full.iter().map(|name| format!("--retrace={name}$")))
+        .collect()
 }
 
 #[cfg(test)]
@@ -191,14 +212,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_scenario_is_left_out_by_both_guests_and_no_founding_one_by_either() {
-        let names = ["a/b/one", "a/b/two", "a/c/one", "reply/bridged-udp/bridged"];
-        let local = Outcome { passed: names.map(String::from).into(), ..Outcome::default() };
-        let shares = [0, 1].map(|guest| share(&local, guest));
-        let left_out =
-            names.map(|name| shares.each_ref().map(|it| it.contains(&format!("--except={name}$"))));
-        assert!(left_out[..3].iter().all(|[first, second]| first != second));
-        assert_ne!(left_out[0], left_out[1]);
-        assert_eq!(left_out[3], [false, false]);
+    fn both_guests_run_the_founding_reports_and_one_runs_each_finding_and_all_that_was_skipped() {
+        let lines = [
+            "pass  a/b/one  (1.0 s)  rule-drop, likely",
+            "pass  a/b/two  (1.0 s)  rule-drop, likely",
+            "pass  a/healthy/one  (1.0 s)",
+            "pass  packets/vlan/one  (1.0 s)",
+            "skip  a/c/one  (needs Ipvs)",
+            "pass  reply/bridged-udp/bridged  (1.0 s)  reply-bridged-past-nat, proven",
+        ];
+        let local = Outcome::of("local", |each_line| {
+            lines.into_iter().for_each(each_line);
+            Ok(0)
+        });
+        let shares = [0, 1].map(|guest| share(local.as_ref().unwrap(), guest)).concat();
+        let runs = |line: &str| {
+            shares.iter().filter(|it| it.strip_suffix('$') == line.split("  ").nth(1)).count()
+        };
+        assert_eq!(lines.map(runs), [1, 0, 0, 1, 1, 2]);
     }
 }

@@ -1,5 +1,6 @@
 //! What is said about a flow. The field names are those of the JSON output, and never change.
 
+use std::hash::BuildHasher;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use serde::{Serialize, Serializer};
 pub use crate::locate::BreakKind;
 use crate::track::flow::FlowId;
 pub use crate::track::flow::Label;
+use events::incident::Client;
 use events::kernel::{DropReason, Function, LinkKind};
 use events::rule::Rule;
 use events::socket::Process;
@@ -92,6 +94,19 @@ pub struct Report {
     pub culprit: Option<Entry>,
     #[serde(skip)]
     pub stages: Vec<Stage>,
+    /// The most payload in one packet. It is known only along with the stages.
+    #[serde(skip)]
+    pub largest_payload: usize,
+}
+
+impl Report {
+    pub fn client(&self) -> Client {
+        let entry = self.timeline.iter().find(|step| step.event == StepKind::In);
+        let device = entry
+            .filter(|step| step.packet == self.timeline[0].packet)
+            .map(|step| step.device.to_string());
+        Client { address: self.client.ip(), name: self.client_name.clone(), device }
+    }
 }
 
 /// One namespace on a request's way, as the questions whose answers say how it was set up.
@@ -219,6 +234,14 @@ pub struct Finding {
     /// Set where the trouble lies in the server, which may be waiting for another.
     #[serde(skip)]
     pub server: Option<Server>,
+}
+
+impl Finding {
+    /// Equal for one rule in every run, wherever in its chain it stands.
+    pub fn rule_digest(&self) -> Option<u64> {
+        let Rule { table, chain, text, .. } = &self.rule.as_ref()?.rule;
+        Some(foldhash::fast::FixedState::default().hash_one((table, chain, text)))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -239,6 +239,15 @@ pub enum Probe {
 }
 
 impl Probe {
+    #[rustfmt::skip]
+    pub const ALL: [Self; Self::Ipsec as usize + 1] = {
+        use Probe::*;
+        [
+            Drops, Deliveries, NewEntries, Clashes, TableFull, Floods, Rules, Redirects, IpvsScheduling,
+            IpvsForwarding, Holds, SocketPrograms, XdpRedirects, Switch, Wireguard, Ipsec,
+        ]
+    };
+
     pub fn attachments(self) -> &'static [&'static str] {
         match self {
             Self::Drops => &["kfree_skb"],

@@ -110,7 +110,7 @@ impl Api {
                 "--etcd-servers http://127.0.0.1:2379 --advertise-address {address}
                  --service-cluster-ip-range {services} --allow-privileged
                  --tls-cert-file {folder}/cert --tls-private-key-file {folder}/key
-                 --token-auth-file {folder}/tokens --authorization-mode RBAC
+                 --token-auth-file {folder}/tokens --client-ca-file {folder}/cert --authorization-mode RBAC
                  --service-account-issuer lab --service-account-key-file {folder}/cert
                  --service-account-signing-key-file {folder}/key
                  --kubelet-preferred-address-types InternalIP --enable-priority-and-fairness=false
@@ -136,13 +136,13 @@ impl Api {
         Ok(api)
     }
 
-    /// One key serves for everything, and an elliptic one is quick under emulation.
+    /// One key serves for everything, and an elliptic one is quick under emulation. Its certificate is its own authority.
     fn write_credentials(&self, service: IpAddr) -> Result<()> {
         let (address, folder) = (self.host.address, self.folder.display());
         let request = format!(
             "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2
              -subj /CN=lab -keyout {folder}/key -out {folder}/cert
-             -addext subjectAltName=IP:{address},IP:{service} -addext basicConstraints=CA:FALSE"
+             -addext subjectAltName=IP:{address},IP:{service}"
         );
         run_here(&request.split_whitespace().collect::<Vec<_>>(), "")?;
         let tokens = USERS.map(|(user, group)| format!("{user},{user},{user},{group}\n"));

@@ -45,6 +45,7 @@ const CHECKS: &[Check] = &[
     ("api/probe", &[], findings::probe),
     ("api/events", &[], watch::events),
     ("api/out-of-reach", &[], access::out_of_reach),
+    ("api/kubeconfigs", &[], access::kubeconfigs),
     ("api/mistakes", &[], access::mistakes),
     ("kubelet/two-nodes", &[Guest], cluster::two_nodes),
     ("kubelet/unforeseen-flows", &[Guest], cluster::unforeseen_flows),

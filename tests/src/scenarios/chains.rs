@@ -164,9 +164,11 @@ fn upstream_slow(lab: &mut Lab) -> Case {
         .check(has_chain(&all.web, 2))
 }
 
+/// Takes the arguments of `getent ahosts NAME`.
+pub const LOOK_UP: &str = "#include <netdb.h>\nint main(int n, char **v) { struct addrinfo *a; return getaddrinfo(v[2], 0, 0, &a) != 0; }";
+
 /// One lookup by the C library makes many questions, retries and health checks.
 fn one_report(lab: &mut Lab, is_musl: bool) -> Case {
-    const LOOK_UP: &str = "#include <netdb.h>\nint main(int n, char **v) { struct addrinfo *a; return getaddrinfo(v[2], 0, 0, &a) != 0; }";
     let all = resolvers(lab);
     let settings = format!(
         "nameserver {}\nsearch svc.cluster.local\noptions ndots:5 timeout:1 attempts:2\n",

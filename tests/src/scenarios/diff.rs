@@ -12,11 +12,17 @@ use crate::judge::holds;
 pub fn add(all: &mut Catalogue) {
     all.add("diff/setting", &[BRIDGED], setting);
     all.add("diff/rule-and-new-pods", &[ROUTED, ROUTED.nftables().ipv6()], rule_and_new_pods);
+    all.add("diff/large-packets", &[ROUTED], large_packets);
     all.add("diff/route-and-offload", &[BRIDGED.vxlan()], route_and_offload);
 }
 
 /// Gives its file. `more` are namespaces that the lab did not begin with.
-fn record(play: &Play, name: &str, more: &[&Pod], clients: &[(Client, Symptom)]) -> Result<String> {
+pub fn record(
+    play: &Play,
+    name: &str,
+    more: &[&Pod],
+    clients: &[(Client, Symptom)],
+) -> Result<String> {
     let (file, mut fence) = (play.stage.file(name), play.whole_fence());
     fence.namespaces.retain(|it| std::path::Path::new("/run/netns").join(it).exists());
     fence.namespaces.extend(more.iter().map(|pod| pod.netns.clone()));
@@ -31,7 +37,7 @@ fn record(play: &Play, name: &str, more: &[&Pod], clients: &[(Client, Symptom)])
 }
 
 /// Gives what it prints, on one line.
-fn diff(play: &Play, arguments: &[&str], status: i32) -> Result<String> {
+pub fn diff(play: &Play, arguments: &[&str], status: i32) -> Result<String> {
     let output = Command::new(&play.settings.svctrace).arg("diff").args(arguments).output()?;
     let text = String::from_utf8([output.stdout, output.stderr].concat())?;
     play.note(|| Ok(text.clone()))?;
@@ -101,6 +107,28 @@ fn rule_and_new_pods(lab: &mut Lab) -> Case {
             &["FIXED", "no longer meets filter FORWARD", "-j DROP"],
         )?;
         holds(&diff(play, &[&bystander, &after, "--json"], 0)?, &[r#""path":null,"changes":[]"#])
+    })
+}
+
+/// A small exchange works with the fault in place, so it shows nothing.
+fn large_packets(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, (_, app)) = (lab.pod(&node, "web"), lab.app(&node));
+    let [block, free] = ["I", "D"].map(|verb| {
+        lab.iptables(
+            &node,
+            "filter",
+            format!("-{verb} FORWARD -m length --length 1000:65535 -j DROP"),
+        )
+    });
+    Case::fault(block).drill(move |play| {
+        let download = || web.download(app.target(), 100_000);
+        let before = record(play, "before", &[], &[(download(), TimesOut)])?;
+        let small = record(play, "small", &[], &[(web.get(app.target()), Works)])?;
+        holds(&diff(play, &[&before, &small], 2)?, &["NOT TRIED", "1024 bytes or more"])?;
+        play.stage.apply(&free)?;
+        let after = record(play, "after", &[], &[(download(), Works)])?;
+        holds(&diff(play, &[&before, &after], 0)?, &["FIXED", "no longer meets"])
     })
 }
 

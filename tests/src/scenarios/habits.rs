@@ -12,6 +12,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("habits/filter", &[BRIDGED], filter);
     all.add("habits/count-and-signal", &[ROUTED], count_and_signal);
     all.add("habits/redacted", &[BRIDGED.vxlan()], redacted);
+    all.add("capture/nflog", &[ROUTED, ROUTED.ipv6()], nflog);
 }
 
 /// The reply with the wrong source passes neither test. The backend's port leaves out a flow that asked for another.
@@ -75,7 +76,7 @@ fn redacted(lab: &mut Lab) -> Case {
         tracer.close_input();
         tracer.wait()?;
         play.note(|| Ok(tracer.stdout.text()))?;
-        holds(&tracer.stdout.text(), &["## svctrace on", "`rule-drop`, proven"])?;
+        holds(&tracer.stdout.text(), &["## svctrace on", "(`rule-drop`, "])?;
         let replayed = play.read(std::slice::from_ref(&file))?;
         ensure!(replayed.flows[0].findings[0].cause == "rule-drop", "{}", replayed.flows[0]);
         let dissected = run_here(&["tcpdump", "-nvvr", &file], "")?;
@@ -89,6 +90,30 @@ fn redacted(lab: &mut Lab) -> Case {
         {
             ensure!(!all.contains(secret), "{secret} is left");
         }
+        Ok(())
+    })
+}
+
+fn nflog(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, (pod, dns)) = (lab.pod(&node, "web"), lab.dns(&node));
+    let log = |chain| {
+        format!(
+            "add chain inet logged {chain} {{ type filter hook {chain} priority 0; }}; add rule inet logged {chain} meta l4proto {{ udp, tcp }} log group 5"
+        )
+    };
+    let rules = web.nft(format!("add table inet logged; {}; {}", log("input"), log("output")));
+    Case::fault(rules).needs([Feature::Nflog]).drill(move |play| {
+        let (file, mut tcpdump) =
+            (play.stage.file("nflog.pcap"), std::process::Command::new("tcpdump"));
+        tcpdump.args(["-Z", "root", "-i", "nflog:5", "-c", "4", "-w", &file]);
+        let mut tcpdump = crate::stage::sys::within(&web.netns, || Process::spawn(&mut tcpdump))?;
+        tcpdump.stderr.await_line(|line| line.contains("listening on"))?;
+        play.attempt(&web.lookup(dns.target()), Works, false)?;
+        play.attempt(&web.get(pod.at(81)), Refused, false)?;
+        tcpdump.wait()?;
+        let trace = play.read(&[file])?;
+        ensure!((trace.count("ok"), trace.count("failed")) == (1, 1), "{:#?}", trace.flows);
         Ok(())
     })
 }

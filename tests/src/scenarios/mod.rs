@@ -10,6 +10,7 @@ mod chains;
 mod checksum;
 mod command_line;
 mod conntrack;
+mod containers;
 mod delay;
 mod diff;
 mod doctor;
@@ -112,6 +113,7 @@ pub fn all() -> Vec<Scenario> {
         packets::add,
         surroundings::add,
         firewalls::add,
+        containers::add,
         balancing::add,
         switch::add,
         wireguard::add,

@@ -5,10 +5,11 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::chains::LOOK_UP;
 use super::command_line::refuses;
 use super::prelude::*;
 use super::reply::{SharedBridge, shared_bridge};
-use crate::judge::{Flow, Trace};
+use crate::judge::{Flow, Trace, holds};
 use crate::stage::{Process, sys};
 
 pub fn add(all: &mut Catalogue) {
@@ -16,6 +17,7 @@ pub fn add(all: &mut Catalogue) {
     all.add("probe/bridged-reply", &[BRIDGED], bridged_reply);
     all.add("probe/one-bad-backend", &[ROUTED.nftables(), ROUTED.ipvs()], one_bad_backend);
     all.add("probe/no-resolv-conf", &[ROUTED], no_resolv_conf);
+    all.add("probe/as-the-c-library", &[ROUTED], as_the_c_library);
     all.add("probe/bad-arguments", &[ROUTED], bad_arguments);
 }
 
@@ -198,5 +200,62 @@ fn bad_arguments(lab: &mut Lab) -> Case {
         mistakes
             .iter()
             .try_for_each(|(arguments, words)| refuses(&mut command(play, arguments), words))
+    })
+}
+
+/// It asks what glibc and musl ask, and finds what they find.
+fn as_the_c_library(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, (pod, _)) = (lab.pod(&node, "web"), lab.dns(&node));
+    Case::healthy().drill(move |play| {
+        let (musl, conf) = (play.stage.file("musl"), play.stage.file("resolv.conf"));
+        play.stage.apply(&web.feed(format!("musl-gcc -static -x c -o {musl} -"), LOOK_UP))?;
+        for (libc, options, name, exists) in [
+            ("glibc", "ndots:5", "db.default", true),
+            ("glibc", "ndots:1 single-request-reopen", "db.default", true),
+            ("glibc", "ndots:5 use-vc edns0", "db.default", true),
+            ("glibc", "ndots:5 no-tld-query", "nobody", false),
+            ("musl", "ndots:5 use-vc", "db.default", true),
+            ("musl", "ndots:3", "db.default.svc.cluster.local.local", false),
+        ] {
+            let search = "shop.svc.cluster.local svc.cluster.local";
+            play.stage.apply(&with_resolver(
+                &web,
+                format!("nameserver {}\nsearch {search}\noptions {options}\n", pod.address),
+            ))?;
+            let program = if libc == "musl" { &musl } else { "getent" };
+            let script = format!(
+                "mount --bind {conf} /etc/resolv.conf && {program} ahosts {name} >/dev/null"
+            );
+            let mut command = play.tracer(&format!("--json -- ip netns exec {} sh -c", web.netns));
+            let real = Process::spawn(command.arg(script))?.trace()?;
+            let mut imitation = Process::spawn(&mut self::command(
+                play,
+                &format!("{name} --from {} --libc {libc} --json", web.netns),
+            ))?;
+            imitation.wait()?;
+            let objects: Vec<Value> =
+                imitation.stdout.text().lines().flat_map(serde_json::from_str).collect();
+            let probe =
+                objects.iter().find(|it| it["type"] == "probe").context("no probe object")?;
+            let lookups = probe["attempts"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter(|it| it["role"] == "lookup");
+            let asked: Vec<_> =
+                lookups.map(|it| format!("{} {}", it["protocol"], it["question"])).collect();
+            let mut flows: Vec<_> =
+                real.flows.iter().filter(|it| it.rest["dns"]["type"] == "A").collect();
+            flows.sort_by_key(|it| it.rest["time"].to_string());
+            let due: Vec<_> = flows
+                .iter()
+                .map(|it| format!("{:?} {}", it.protocol, it.rest["dns"]["name"]))
+                .collect();
+            ensure!(asked == due, "{libc} with {options} asks {due:?}, and svctrace {asked:?}");
+            ensure!(probe["reached"] == exists, "{probe}");
+            holds(&probe.to_string(), if exists { &[] } else { &["Not reached"] })?;
+        }
+        Ok(())
     })
 }

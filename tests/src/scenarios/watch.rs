@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
+use super::diff::{diff, record};
 use super::prelude::*;
 use crate::judge::holds;
 use crate::stage::{DEADLINE, Process, output_of, poll_until, run_here, sys};
@@ -20,6 +21,7 @@ const MOST_IDLE_SHARE: f64 = 0.005;
 
 pub fn add(all: &mut Catalogue) {
     all.add("watch/incident", &[ROUTED, BRIDGED.ipv6()], incident);
+    all.add("watch/two-rules", &[ROUTED], two_rules);
     all.add("watch/size", &[ROUTED], size);
     all.add("watch/full-disk", &[ROUTED], full_disk);
     all.add("watch/soak", &[ROUTED], soak);
@@ -111,6 +113,39 @@ fn one_blocked(lab: &mut Lab) -> (Pod, Pod, Service, Case) {
     let (blocked, other, (_, dns)) = (lab.pod(&node, "web"), lab.pod(&node, "api"), lab.dns(&node));
     let rule = lab.iptables(&node, "filter", format!("-I FORWARD -s {} -j DROP", blocked.address));
     (blocked, other, dns, Case::fault(rule))
+}
+
+/// One target fails by one rule and then by another. The cure of the first is no cure of the second.
+fn two_rules(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, api, (_, dns)) = (lab.pod(&node, "web"), lab.pod(&node, "api"), lab.dns(&node));
+    let [block_web, free_web, block_api] =
+        [("I", &web), ("D", &web), ("I", &api)].map(|(verb, pod)| {
+            lab.iptables(&node, "filter", format!("-{verb} FORWARD -s {} -j DROP", pod.address))
+        });
+    Case::healthy().drill(move |play| {
+        let watcher = Watcher::start(play, &[])?;
+        play.attempt(&web.lookup(dns.target()), Works, false)?;
+        watcher.await_sum(&["svctrace_flows_total", "\"ok\"", "\"udp\""], 1)?;
+        play.stage.apply(&block_web)?;
+        ask(&web, dns.target(), 8)?;
+        watcher.await_sum(&["svctrace_failures_total"], 8)?;
+        poll_until("there is an incident", || Ok(watcher.files()?.len() == 1))?;
+        play.stage.apply(&free_web)?;
+        play.stage.apply(&block_api)?;
+        ask(&api, dns.target(), 6)?;
+        poll_until("there is a second incident", || Ok(watcher.files()?.len() == 2))?;
+        let files = watcher.files()?;
+        await_count(play, &files[0], 8)?;
+        await_count(play, &files[1], 6)?;
+
+        let after = record(play, "after", &[], &[(web.lookup(dns.target()), Works)])?;
+        holds(&diff(play, &[&files[0], &after], 0)?, &["FIXED", "no longer meets", "-s CLIENT"])?;
+        holds(&diff(play, &[&watcher.folder, &after], 2)?, &["NOT TRIED", "no flow from"])?;
+        let other_port = diff(play, &[&watcher.folder, &watcher.folder, "--port=81"], 2)?;
+        ensure!(!other_port.contains("STILL FAILS"), "{other_port}");
+        Ok(())
+    })
 }
 
 fn incident(lab: &mut Lab) -> Case {
@@ -322,11 +357,11 @@ fn soak(lab: &mut Lab) -> Case {
                 message[2] |= 0x80;
                 server.send_to(&message, from)?;
                 client.recv(&mut message)?;
-                // It never runs far ahead of the watcher, however busy the machine is.
-                if number % 5000 == 4999 {
+                // It is never further ahead than the ring holds, however busy the machine is.
+                if number % 500 == 499 {
                     let sent = u64::from((round - 1) * (SOAK_FLOWS / SOAK_ROUNDS) + number);
                     poll_until("the flows are counted", || {
-                        Ok(watcher.sum(&["flows_total", "\"udp\""])? + 8000 > sent)
+                        Ok(watcher.sum(&["flows_total", "\"udp\""])? + 3000 > sent)
                     })?;
                 }
             }

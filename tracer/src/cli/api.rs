@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::args;
-use crate::kube::{Access, Cluster};
+use crate::kube::{Access, Cluster, hidden_by_sudo};
 use crate::node::{Namespaces, links};
 use events::link::Namespace;
 use events::select::Selection;
@@ -70,6 +70,11 @@ impl Optional {
     ) -> Result<Option<Cluster>> {
         let (access, namespaces) = (self.api.access()?, namespaces.clone());
         let is_wanted = !self.no_kube && access.is_configured();
+        if let Some(advice) = hidden_by_sudo().filter(|_| !is_wanted && !self.no_kube) {
+            super::say(format_args!(
+                "note: names from the Kubernetes API need a kubeconfig, and {advice}"
+            ));
+        }
         let own = move || addresses(&namespaces);
         Ok(is_wanted.then(|| Cluster::watch(access, self.api.kube_wait, selection.clone(), own)))
     }

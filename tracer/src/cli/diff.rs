@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use engine::{Analysis, DEFAULT_TIMEOUT, Options, Update};
+use events::incident::Share;
 use events::recording::{Progress, Replay};
 use events::select::Selection;
 use events::{Protocol, Record};
@@ -50,7 +51,7 @@ pub fn run(args: &Args) -> Result<Outcome> {
     let has = |outcome| targets.iter().any(|it| it.outcome == outcome);
     let conclusion = match () {
         () if has(diff::Outcome::StillFails) || has(diff::Outcome::NewlyFails) => Conclusion::Fails,
-        () if has(diff::Outcome::NotTried) => Conclusion::NotTried,
+        () if has(diff::Outcome::NotTried) || after.lacks_failures => Conclusion::NotTried,
         () if after.is_overloaded => Conclusion::Overload,
         () if after.targets.values().all(|it| it.counts.flows == it.counts.unknown) => {
             Conclusion::NoFlows
@@ -77,11 +78,13 @@ impl Args {
         let mut replay = Replay::open(&read::files_among(&[path.into()])?, &Progress::default())?;
         let nodes = replay.starts().to_vec();
         let mut selection = self.select.selection().for_replay_of(&nodes);
+        let is_narrowed = selection != Selection::default().for_replay_of(&nodes);
         // By default a pod's own address is shown only while it fails, and here its cure must show too.
         if selection.is_default() {
             selection = Selection { protocols: Protocol::ALL.into(), ..selection };
         }
         disguise.iter_mut().for_each(|it| selection = it.redactor.copy(&selection));
+        let narrowed_to = if is_narrowed { selection.clone() } else { Selection::default() };
         let timeout = self.judging.timeout.or(nodes.iter().filter_map(|node| node.timeout).max());
         let mut analysis = Analysis::new(Options {
             selection,
@@ -97,6 +100,11 @@ impl Args {
             match &entry.record {
                 Record::Observation(_) => observations += 1,
                 Record::Loss(loss) => lost = lost.saturating_add(loss.events),
+                Record::Tally(tally) => match tally.share_of(&narrowed_to) {
+                    Share::All => side.note(&entry),
+                    Share::Unknown => side.lacks_failures = true,
+                    Share::None => {}
+                },
                 _ => side.note(&entry),
             }
             analysis.push(&entry);
@@ -107,6 +115,12 @@ impl Args {
             }
         }
         replay.take_warnings().iter().for_each(|warning| say(format_args!("warning: {warning}")));
+        if side.lacks_failures {
+            say(format_args!(
+                "warning: {}: with these selectors, only an incident's stored flows count",
+                path.display()
+            ));
+        }
         side.is_overloaded = analysis.tally().is_overloaded(lost, observations);
         side.close();
         Ok(side)

@@ -2,6 +2,8 @@
 
 use engine::report::{Report, Verdict};
 use engine::{FlowId, Update};
+use events::Timestamp;
+use events::incident::{Share, Tally};
 use foldhash::HashSet;
 
 use super::args::Output;
@@ -42,7 +44,18 @@ impl Gate {
         self.options.narrows()
     }
 
-    pub fn has_cause(&self, cause: &str) -> bool {
+    /// `time` is its entry's.
+    pub fn share_of(&self, time: Timestamp, tally: &Tally) -> Share {
+        let share =
+            self.options.span.as_ref().map_or(Share::All, |span| tally.share_in(time, span));
+        match self.options.count {
+            _ if !self.has_cause(&tally.cause) => Share::None,
+            Some(_) => share.min(Share::Unknown),
+            None => share,
+        }
+    }
+
+    fn has_cause(&self, cause: &str) -> bool {
         self.options.cause.is_empty() || self.options.cause.contains(&cause)
     }
 

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use anyhow::Result;
 use engine::{Analysis, DEFAULT_TIMEOUT, Flow, Options, Placement, Update};
 use events::blind_spot::BlindSpot;
+use events::incident::Share;
 use events::redact::Redact;
 use events::select::Selection;
 use events::stream::Coverage;
@@ -36,8 +37,10 @@ pub struct Session {
     summary: Summary,
     observations: u64,
     has_selector: bool,
-    /// An incident's counts are of all its flows, so they do not hold for a selection of them.
-    takes_tallies: bool,
+    /// How the recordings' own selection was narrowed, which decides whose incidents' counts hold.
+    narrowed_to: Selection,
+    /// An incident counted failures that it did not store, and that may be among those asked for.
+    lacks_failures: bool,
     is_replay: bool,
     /// A COMMAND was run to make the traffic.
     expects_flows: bool,
@@ -76,7 +79,8 @@ impl Session {
         let printer = (!is_piping_recording).then(|| Printer::begin(output, &nodes)).transpose()?;
         let mut session = Self {
             has_selector: !selection.is_default() || output.narrows(),
-            takes_tallies: is_own_selection && output.span.is_none() && output.count.is_none(),
+            narrowed_to: if is_own_selection { Selection::default() } else { shown.clone() },
+            lacks_failures: false,
             analysis: analysis(selection),
             disguised: disguise.map(|it| Box::new((it, analysis(shown)))),
             gate: Gate::new(output),
@@ -214,12 +218,12 @@ impl Session {
             }
             Record::Start(start) => self.blind_spots.extend(start.coverage.blind_spots.clone()),
             Record::Tally(tally) => {
-                if !self.takes_tallies
-                    || self.gate.as_ref().is_some_and(|it| !it.has_cause(&tally.cause))
-                {
-                    return Ok(());
+                let let_through = self.gate.as_ref().map(|gate| gate.share_of(entry.time, tally));
+                match tally.share_of(&self.narrowed_to).min(let_through.unwrap_or(Share::All)) {
+                    Share::All => self.summary.tallies.add(entry.node, entry.time, tally),
+                    Share::Unknown => self.lacks_failures = true,
+                    Share::None => {}
                 }
-                self.summary.tallies.add(entry.node, entry.time, tally);
             }
             _ => {}
         }
@@ -286,6 +290,7 @@ impl Session {
             _ if tally.is_overloaded(summary.lost_events, self.observations) => {
                 Some(Inconclusive::Overload)
             }
+            _ if self.lacks_failures => Some(Inconclusive::NotStored),
             Counts { flows: 0, .. } if self.expects_flows => Some(Inconclusive::NoFlows),
             _ => None,
         };
@@ -295,7 +300,12 @@ impl Session {
         let watched = self.files.pop_if(|_| is_watch).map_or(Ok(()), |it| it.finish(&summary));
         let printed =
             watched.and(self.printer.take().map_or(Ok(()), |printer| printer.finish(&summary)));
-        if summary.counts.flows == 0 && !is_unread && !is_watch {
+        if self.lacks_failures && summary.inconclusive.is_none() {
+            say(
+                "warning: these counts are of the stored flows only. Read the incidents whole for all that they counted.",
+            );
+        }
+        if summary.counts.flows == 0 && !is_unread && !is_watch && !self.lacks_failures {
             say(self.why_no_flows());
             if let Some(blind) = BlindSpot::in_words(&self.blind_spots) {
                 say(format_args!("The trace was {blind}."));

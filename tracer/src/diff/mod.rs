@@ -12,12 +12,13 @@ use std::net::SocketAddr;
 
 use engine::report::Report;
 use events::Protocol;
+use events::incident::Client;
 use serde::Serialize;
 
 pub use self::path::Parting;
 pub use self::settings::Change;
 pub use self::side::Side;
-use self::side::{Attempt, Client, Target};
+use self::side::{Attempt, Reach, Target};
 use crate::view::Counts;
 use crate::view::latency::Spread;
 
@@ -153,7 +154,7 @@ fn examples<'a>(sides: [&Side; 2], old: &'a Target, new: &'a Target) -> Option<[
     };
     let pairs = shown(old).flat_map(|old| shown(new).map(move |new| [old, new]));
     pairs.min_by_key(|&[old, new]| {
-        let is_same_client = Client::of(old).is_same(&Client::of(new));
+        let is_same_client = old.client().is_same(&new.client());
         (!is_same_client, path::parting(sides, [old, new]).is_some(), old.backend != new.backend)
     })
 }
@@ -163,7 +164,16 @@ fn untried(old: &Target, new: &Target, after: &Side, endpoints: &[SocketAddr]) -
     let backends: BTreeSet<_> = new.successes.iter().map(|it| it.backend).collect();
     let domains: BTreeSet<_> = new.successes.iter().map(|it| &it.domain).collect();
     let mut missing = BTreeSet::new();
-    for Attempt { client, backend, domain } in &old.failures {
+    let furthest = new.successes.iter().map(|it| it.reach).max();
+    let largest = new.successes.iter().map(|it| it.size).max();
+    for Attempt { client, backend, domain, reach, size } in &old.failures {
+        if Some(*reach) > furthest {
+            let what = if *reach == Reach::HttpStatus { "an HTTP request" } else { "a request" };
+            missing.insert(format!("no connection carried {what} and its answer"));
+        }
+        if Some(*size) > largest {
+            missing.insert(format!("no flow had a packet of {size} bytes or more"));
+        }
         // Any client stands for one that has gone and has no name to know its successor by.
         let is_known = client.name.as_ref().is_some_and(|it| it.contains('/'))
             || client.device.as_ref().is_some_and(|it| after.has_pod_behind(it));

@@ -71,11 +71,15 @@ fn way<'a>(side: &'a Side, report: &'a Report, direction: &str) -> Vec<Move<'a>>
     steps.filter_map(to_move).collect()
 }
 
-fn in_words(Move { step, .. }: &Move) -> String {
+fn in_words(Move { step, .. }: &Move, has_detail: bool) -> String {
     let device =
         if step.device.is_empty() { String::new() } else { format!(" on {}", step.device) };
     let place = if matches!(&*step.namespace, "" | "host") { &step.node } else { &step.namespace };
-    let detail = if step.detail.is_empty() { String::new() } else { format!(": {}", step.detail) };
+    let detail = if step.detail.is_empty() || !has_detail {
+        String::new()
+    } else {
+        format!(": {}", step.detail)
+    };
     format!("{}{device} in {place}{detail}", step.event.label())
 }
 
@@ -84,13 +88,15 @@ pub fn parting(sides: [&Side; 2], reports: [&Report; 2]) -> Option<Parting> {
         let [before, after] = [0, 1].map(|which| way(sides[which], reports[which], direction));
         let shared = before.iter().zip(&after).take_while(|(a, b)| a.what == b.what).count();
         let next = |way: &[Move]| match way.get(shared) {
-            Some(next) => in_words(next),
+            Some(next) => in_words(next, true),
             None if way.is_empty() => "there was none".into(),
             None => "it was seen no further".into(),
         };
         (shared < before.len().max(after.len())).then(|| Parting {
             direction,
-            after_step: after[..shared].last().map(in_words),
+            after_step: shared.checked_sub(1).map(|last| {
+                in_words(&after[last], before[last].step.detail == after[last].step.detail)
+            }),
             before: next(&before),
             after: next(&after),
         })

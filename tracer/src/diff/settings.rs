@@ -45,7 +45,7 @@ fn pieces<'a>(side: &'a Side, report: &'a Report) -> Vec<Piece<'a>> {
             if let Subject::Passage(passage) = of {
                 came = passage.came;
             }
-            let Some(settings) = side.snapshot(stage.node, query, report.time) else { continue };
+            let Some(settings) = side.snapshot(stage.node, query, report) else { continue };
             let name = settings.iter().find(|it| it.0 == Kind::Link && it.1 == DEVICE_NAME);
             let device = name.map(|Setting(.., name)| match of {
                 Subject::Device { index, .. } if name == POD_VETH && came == Some(*index) => {

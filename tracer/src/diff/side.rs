@@ -1,10 +1,11 @@
 //! What one recording shows of each target.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
+use std::time::Duration;
 
-use engine::report::{BreakKind, Report, StepKind, Verdict};
-use events::incident::Flows;
+use engine::report::{BreakKind, Connection, Report, Verdict};
+use events::incident::{Client, Flows, workload};
 use events::link::Namespace;
 use events::snapshot::Setting;
 use events::{Answer, Entry, NodeId, Protocol, Query, Record, Timestamp};
@@ -16,15 +17,26 @@ use crate::view::latency::{self, Times};
 /// Further targets are counted, and get no path.
 const MOST_WITH_EXAMPLES: usize = 2048;
 const MOST_HEALTHY_EXAMPLES: usize = 8;
+/// Every path must carry a smaller payload, and any cure of an MTU leaves room for a large one.
+const SMALL: usize = 512;
+const LARGE: usize = 1024;
+const SIZE_STEP: usize = 128;
+/// A new kind of trouble has its path read within this long.
+const READ_WITHIN: Duration = Duration::from_secs(10);
+
+/// With when it was read.
+type Snapshot = (Timestamp, Vec<Setting>);
 
 #[derive(Default)]
 pub struct Side {
     pub targets: BTreeMap<(Protocol, SocketAddr), Target>,
     pub kernels: Vec<String>,
     pub is_overloaded: bool,
+    /// An incident counted failures that it did not store, and that the selectors may mean.
+    pub lacks_failures: bool,
     pub namespaces: HashMap<(NodeId, u32), Namespace>,
     pub endpoints: HashMap<(Protocol, SocketAddr), Vec<SocketAddr>>,
-    snapshots: HashMap<(NodeId, Query), Vec<(Timestamp, Vec<Setting>)>>,
+    snapshots: HashMap<(NodeId, Query), Vec<Snapshot>>,
 }
 
 #[derive(Default)]
@@ -51,42 +63,45 @@ pub struct Attempt {
     pub backend: Option<SocketAddr>,
     /// The end of a DNS question's name. A failure has it only if the name may have mattered.
     pub domain: Option<String>,
+    pub reach: Reach,
+    /// Its largest payload, in steps; 0 if that is too small to have mattered.
+    pub size: usize,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Client {
-    pub address: IpAddr,
-    pub name: Option<String>,
-    /// The node's device that its packets came in by.
-    pub device: Option<String>,
+/// How far an exchange got. A failure has how far one must get to show that it is cured.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Reach {
+    Reply,
+    /// A request on a connection was answered.
+    Answer,
+    HttpStatus,
 }
 
-impl Client {
-    pub fn of(report: &Report) -> Self {
-        let entry = report.timeline.iter().find(|step| step.event == StepKind::In);
-        let device = entry.filter(|step| step.packet == 0).map(|step| step.device.to_string());
-        Self { address: report.client.ip(), name: report.client_name.clone(), device }
-    }
-
-    /// Or another pod of the same Deployment, DaemonSet or StatefulSet.
-    pub fn is_same(&self, other: &Self) -> bool {
-        match self.name.as_deref().zip(other.name.as_deref()) {
-            Some((own, theirs)) => workload(own) == workload(theirs),
-            None => self.address == other.address,
+impl Attempt {
+    fn of(report: &Report) -> Self {
+        let Connection { handshake, first_byte, slowest_answer, http } = &report.connection;
+        let has_status = http.as_ref().is_some_and(|it| it.status.is_some());
+        let was_asked = handshake.is_some() && report.largest_payload > 0;
+        let is_answered = first_byte.or(*slowest_answer).is_some() || report.dns.is_some();
+        let reach = match () {
+            () if has_status => Reach::HttpStatus,
+            () if was_asked && (is_answered || report.verdict.is_troubled()) => Reach::Answer,
+            () => Reach::Reply,
+        };
+        // A truncated answer is how a server avoids a large one.
+        let is_truncated = report.dns.as_ref().is_some_and(|it| it.truncated);
+        let size = if is_truncated && !report.verdict.is_troubled() {
+            LARGE
+        } else {
+            report.largest_payload
+        };
+        Self {
+            client: report.client(),
+            backend: report.backend,
+            domain: report.dns.as_ref().map(|it| domain(&it.name)),
+            reach,
+            size: if size < SMALL { 0 } else { size.min(LARGE) / SIZE_STEP * SIZE_STEP },
         }
-    }
-}
-
-/// A pod's name without the ordinal or the hashes that its controller added. Those have no vowels.
-pub fn workload(name: &str) -> &str {
-    let is_added = |end: &str| {
-        end.bytes().all(|it| it.is_ascii_digit())
-            || matches!(end.len(), 5 | 8..=10)
-                && end.bytes().all(|it| b"bcdfghjklmnpqrstvwxz2456789".contains(&it))
-    };
-    match name.rsplit_once('-') {
-        Some((start, end)) if name.contains('/') && is_added(end) => workload(start),
-        _ => name,
     }
 }
 
@@ -104,13 +119,17 @@ impl Side {
             Record::Tally(tally) => {
                 let cause = engine::causes().into_iter().find(|it| it.name == tally.cause);
                 if let Some((key, cause)) = tally.target.zip(cause) {
-                    self.targets
-                        .entry(key)
-                        .or_default()
-                        .tallied
-                        .entry(cause.name)
-                        .or_default()
-                        .add(tally.total());
+                    let target = self.targets.entry(key).or_default();
+                    target.tallied.entry(cause.name).or_default().add(tally.total());
+                    let backends = tally.backends.iter().filter(|(_, it)| it.troubled() > 0);
+                    for (client, &(backend, _)) in tally
+                        .clients
+                        .iter()
+                        .flat_map(|client| backends.clone().map(move |it| (client.clone(), it)))
+                    {
+                        let (domain, reach) = (None, Reach::Reply);
+                        target.failures.insert(Attempt { client, backend, domain, reach, size: 0 });
+                    }
                 }
             }
             Record::Fact(fact) => match (&fact.query, &fact.answer) {
@@ -142,8 +161,7 @@ impl Side {
         let pod = report.backend_name.as_deref().filter(|_| report.backend.is_none());
         target.workload = target.workload.take().or_else(|| pod.map(|it| workload(it).into()));
         latency::of(report).inspect(|&time| target.times.add(time));
-        let domain = report.dns.as_ref().map(|it| domain(&it.name));
-        let attempt = Attempt { client: Client::of(report), backend: report.backend, domain };
+        let attempt = Attempt::of(report);
         if let Some(finding) = report.findings.first() {
             *target.causes.entry(finding.cause).or_default() += 1;
             let depends_on_name =
@@ -184,27 +202,19 @@ impl Side {
         }
     }
 
-    /// The one that was read nearest to that time.
-    pub fn snapshot(&self, node: NodeId, query: &Query, time: Timestamp) -> Option<&[Setting]> {
+    /// The one that was read for the flow's trouble, or else nearest to its time.
+    pub fn snapshot(&self, node: NodeId, query: &Query, flow: &Report) -> Option<&[Setting]> {
         let versions = self.snapshots.get(&(node, query.clone()))?;
-        versions.iter().min_by_key(|(read_at, _)| read_at.0.abs_diff(time.0)).map(|(_, it)| &it[..])
+        let rank = |at: &Timestamp| {
+            let is_for_it = (flow.time..flow.time + READ_WITHIN).contains(at);
+            (!(is_for_it && flow.verdict.is_troubled()), at.0.abs_diff(flow.time.0))
+        };
+        versions.iter().min_by_key(|(read_at, _)| rank(read_at)).map(|(_, it)| &it[..])
     }
 
     /// One of its nodes has this veth, so the pod behind it is still there.
     pub fn has_pod_behind(&self, device: &str) -> bool {
         let nodes = self.namespaces.values().filter(|it| it.is_node());
         nodes.flat_map(|it| &it.links).any(|link| link.name == device && link.leads_to_pod())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::workload;
-
-    #[test]
-    fn the_pods_of_one_controller_have_one_name() {
-        let names = ["shop/web-7d9c6b5f4d-x2k9q", "shop/web-0", "shop/web-fz8wn", "shop/web"];
-        assert_eq!(names.map(workload), ["shop/web"; 4]);
-        assert_eq!(["shop/web-admin", "node-1"].map(workload), ["shop/web-admin", "node-1"]);
     }
 }

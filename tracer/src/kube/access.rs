@@ -39,6 +39,10 @@ impl Access {
         match &self.kubeconfig {
             Some(given) => vec![given.clone()],
             None if listed.is_empty() => usual.into_iter().collect(),
+            // kubectl skips those that are not there.
+            None if listed.iter().any(|it| it.exists()) => {
+                listed.into_iter().filter(|it| it.exists()).collect()
+            }
             None => listed,
         }
     }
@@ -51,9 +55,9 @@ impl Access {
             let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
             Config::from_custom_kubeconfig(file, &options).await?
         } else {
-            Config::incluster()
-                .ok()
-                .context("no kubeconfig: give --kubeconfig or set KUBECONFIG")?
+            let advice =
+                || hidden_by_sudo().unwrap_or("give --kubeconfig or set KUBECONFIG".into());
+            Config::incluster().ok().with_context(|| format!("no kubeconfig: {}", advice()))?
         };
         // YAML's `token: |` ends in a newline, and the client panics on what no header can hold.
         if let Some(token) = &mut config.auth_info.token {
@@ -64,8 +68,19 @@ impl Access {
             );
             *token = text.into();
         }
-        Client::try_from(config).map_err(explain)
+        super::transport::connect(config)
     }
+}
+
+/// How to name the kubeconfig of the user behind `sudo`. It is not taken unasked, since its
+/// credential plugin would run as root.
+pub fn hidden_by_sudo() -> Option<String> {
+    let user = nix::unistd::User::from_name(&env::var("SUDO_USER").ok()?).ok()??;
+    let path = Some(user.dir.join(".kube/config")).filter(|it| it.exists())?;
+    Some(format!(
+        "sudo hides yours; add --kubeconfig {}",
+        events::text::shell_word(&path.to_string_lossy())
+    ))
 }
 
 fn has_service_account() -> bool {
@@ -94,11 +109,6 @@ pub fn explain(error: kube::Error) -> anyhow::Error {
             format!("HTTP status {}", status.code)
         }
         kube::Error::Api(status) => status.message,
-        // A proxy's URL may hold a password.
-        kube::Error::ProxyProtocolUnsupported { proxy_url }
-        | kube::Error::ProxyProtocolDisabled { proxy_url, .. } => {
-            format!("a {} proxy is not supported", proxy_url.scheme_str().unwrap_or("nameless"))
-        }
         kube::Error::SerdeError(_) => "its reply is not the object that was asked for".into(),
         other => {
             let error = anyhow::Error::new(other);

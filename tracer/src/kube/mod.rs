@@ -12,6 +12,7 @@ mod pod;
 mod table;
 #[cfg(test)]
 pub(crate) mod tests;
+mod transport;
 mod watch;
 
 use std::collections::BTreeSet;
@@ -21,8 +22,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-pub use access::Access;
 pub(crate) use access::explain;
+pub use access::{Access, hidden_by_sudo};
 pub use event::{PodEvent, Poster};
 pub use index::Index;
 

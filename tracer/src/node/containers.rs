@@ -50,7 +50,9 @@ impl Container {
         let name = match self {
             Self::Docker(id) => {
                 let daemon = json(root.join("etc/docker/daemon.json")).unwrap_or_default();
-                let data = daemon["data-root"].as_str().unwrap_or("/var/lib/docker");
+                let option = data_root_option(root);
+                let data =
+                    option.as_deref().or(daemon["data-root"].as_str()).unwrap_or("/var/lib/docker");
                 json(inside(data.as_ref()).join(format!("containers/{id}/config.v2.json")))?["Name"]
                     .take()
             }
@@ -72,6 +74,14 @@ impl Container {
         // Only a pod's name has a slash.
         Some(name.as_str()?.trim_start_matches('/').replace('/', "?"))
     }
+}
+
+/// That of the running dockerd.
+fn data_root_option(root: &Path) -> Option<String> {
+    let pid = fs::read_to_string(root.join("run/docker.pid")).ok()?.trim().parse().ok()?;
+    let words = procfs::process::Process::new(pid).ok()?.cmdline().ok()?;
+    let mut words = words.iter().flat_map(|word| word.splitn(2, '='));
+    words.find(|word| *word == "--data-root").and(words.next()).map(String::from)
 }
 
 /// A user's own store could hold a pipe in the place of a file.

@@ -81,7 +81,10 @@ impl Node {
             let addresses = [(Some(src), "CLIENT"), (backend, "SERVER")];
             for (address, part) in addresses.into_iter().filter_map(|(it, part)| Some((it?, part)))
             {
-                *value = replace_word(value, &address.to_string(), part);
+                // In a chain's name, kube-proxy writes dots for colons.
+                for spelling in [address.to_string(), address.to_string().replace(':', ".")] {
+                    *value = replace_word(value, &spelling, part);
+                }
             }
             for link in [way_in, way_out].into_iter().flatten() {
                 *value = replace_word(value, &link.name, device_name(namespace, link));
@@ -165,7 +168,14 @@ fn rule_queries(
     let translations =
         [request(Action::Dnat, asked, Some(onward)), request(Action::Snat, sent, None)];
     let stops = [Action::Drop, Action::Notrack, Action::Queue, Action::Proxy];
-    let requests = translations.into_iter().chain(stops.map(|action| request(action, asked, None)));
+    let before_dnat = |action| {
+        let mut query = request(action, asked, None);
+        query.hooks.retain(|it| matches!(it, Hook::Ingress | Hook::Prerouting | Hook::Output));
+        query
+    };
+    let requests = (translations.into_iter())
+        .chain(stops.into_iter().filter(|_| sent != asked).map(before_dnat))
+        .chain(stops.map(|action| request(action, sent, None)));
     let replies =
         [Action::Drop, Action::Notrack].map(|action| ("netfilter, for the reply", reply(action)));
     requests.map(|query| ("netfilter, for the request", query)).chain(replies).collect()

@@ -101,7 +101,13 @@ impl Probe {
         );
         let (netns, ports) = (origin.netns, OwnPorts::default());
         let sender = Sender { namespaces: namespaces.clone(), netns, timeout, ports };
-        Ok(Self { sender, planner: Planner { namespaces, cluster }, resolver, has_ipv4, targets })
+        Ok(Self {
+            sender,
+            planner: Planner { namespaces, origin: netns, cluster },
+            resolver,
+            has_ipv4,
+            targets,
+        })
     }
 
     pub fn ports(&self) -> OwnPorts {

@@ -38,6 +38,8 @@ pub struct Known {
 
 pub struct Planner {
     pub namespaces: Arc<Namespaces>,
+    /// The namespace that sends.
+    pub origin: u32,
     pub cluster: Option<Cluster>,
 }
 
@@ -62,7 +64,13 @@ impl Planner {
     fn known(&self, protocol: Protocol, address: SocketAddr) -> Known {
         let mut known = Known::default();
         let mut node = Node::new(self.namespaces.clone());
-        for netns in self.namespaces.ids() {
+        // Another pod's rules, such as those for Docker's DNS server, do not act on this one.
+        let mut on_the_way = self.namespaces.ids().into_iter().collect::<Vec<_>>();
+        on_the_way.retain(|&netns| {
+            !address.ip().is_loopback()
+                && matches!(node.answer(&Query::Namespace { netns }), Answer::Namespace(it) if it.is_host || it.is_node())
+        });
+        for netns in [self.origin].into_iter().chain(on_the_way) {
             if let Answer::Service(rules) =
                 node.answer(&Query::Service { netns, protocol, address })
                 && let Some(port) = rules.port

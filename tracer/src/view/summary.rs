@@ -42,6 +42,7 @@ pub struct Summary {
 pub enum Inconclusive {
     Overload,
     NoFlows,
+    NotStored,
 }
 
 impl Inconclusive {
@@ -50,6 +51,10 @@ impl Inconclusive {
             Self::Overload => {
                 "no flow failed, but overload left too much of the traffic unjudged to say that all \
                  is well; trace less of it, with --host or --port"
+            }
+            Self::NotStored => {
+                "an incident counted failures that may be among those that you ask for, and stored \
+                 only a few of them; read it with no selector, --since, --until or -c"
             }
             Self::NoFlows => "COMMAND made no flow that was selected, so nothing was checked",
         }

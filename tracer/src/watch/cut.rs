@@ -16,8 +16,8 @@ use super::ledger::Example;
 use super::reel::{Reel, Take, describes_node};
 
 const TICK: Duration = Duration::from_millis(100);
-/// After each entry, so many ticks follow closely, and then as many a second apart.
-const TICKS_AFTER: u32 = 12;
+/// After each entry come so many ticks that are one, ten and a hundred steps apart.
+const TICKS_AFTER: u64 = 12;
 /// A replay asks for a fact this long after the live run did, at most, or this long before.
 const ASKS_LATER: Duration = Duration::from_millis(1200);
 const ASKS_SOONER: Duration = Duration::from_secs(3);
@@ -255,17 +255,13 @@ fn arrange(reel: &Reel, takes: &[Arc<Take>], facts: &Chosen) -> Vec<(Entry, Opti
     let step = TICK.as_nanos() as u64;
     let moments: BTreeSet<_> =
         all.iter().filter(|(it, _)| it.time >= first).map(|(it, _)| it.time.0 / step).collect();
-    let later =
-        (0..=TICKS_AFTER.into()).chain((2..=u64::from(TICKS_AFTER)).map(|seconds| 10 * seconds));
-    let ticks: BTreeSet<_> = moments
-        .iter()
-        .flat_map(|at| {
-            later.clone().map(move |more| match more > TICKS_AFTER.into() {
-                true => (at + more) / 10 * 10,
-                false => at + more,
-            })
-        })
-        .collect();
+    let after = |at: u64| {
+        [1, 10, 100]
+            .into_iter()
+            .flat_map(move |gap| (0..=TICKS_AFTER).map(move |more| (at / gap + more) * gap))
+    };
+    let ticks: BTreeSet<_> =
+        moments.into_iter().flat_map(after).filter(|at| *at >= first.0 / step).collect();
     let ticks = ticks.into_iter().map(|at| Timestamp(at * step)).filter(|&time| time < reel.now);
     all.extend(ticks.chain([reel.now]).map(|time| entry(time, Record::Tick)));
     all.retain(|(it, _)| it.time <= reel.now);

@@ -30,6 +30,27 @@ type Target = Option<(Protocol, SocketAddr)>;
 pub struct Kind {
     pub cause: &'static str,
     pub target: Target,
+    /// Another rule's drops are another failure. A flow whose rule was not found joins the first.
+    pub rule: Option<u64>,
+}
+
+impl Kind {
+    /// `None` for a flow with no finding.
+    fn of(report: &Report) -> Option<Self> {
+        let finding = report.findings.first()?;
+        let target = Some((report.protocol, report.target));
+        Some(Self { cause: finding.cause, target, rule: finding.rule_digest() })
+    }
+
+    /// For when it may have no incident of its own.
+    fn shared(self) -> Self {
+        Self { target: None, rule: None, ..self }
+    }
+
+    fn position_in(self, all: &[Incident]) -> Option<usize> {
+        let exact = all.iter().position(|it| (it.cause, it.tally.rule) == (self.cause, self.rule));
+        exact.or_else(|| all.iter().position(|it| it.cause == self.cause && self.rule.is_none()))
+    }
 }
 
 #[derive(Clone)]
@@ -77,12 +98,12 @@ pub struct Ledger {
 }
 
 impl Incident {
-    fn new(Kind { cause, target }: Kind, began: Timestamp, now: Timestamp) -> Self {
+    fn new(Kind { cause, target, rule }: Kind, began: Timestamp, now: Timestamp) -> Self {
         Self {
             cause,
             stage: Stage::Gathering(now + GATHERING),
             examples: Vec::new(),
-            tally: Tally { cause: cause.into(), target, ..Tally::default() },
+            tally: Tally { cause: cause.into(), target, rule, ..Tally::default() },
             times: [began; 2],
             active_at: now,
             healthy_since: Tally::default(),
@@ -98,10 +119,12 @@ impl Ledger {
         let (mut ledger, causes) = (Self::default(), engine::causes());
         for (time, tally) in earlier {
             let Some(cause) = causes.iter().find(|it| it.name == tally.cause) else { continue };
-            let (kind, times) =
-                (Kind { cause: cause.name, target: tally.target }, tally.times(time));
+            let (kind, times) = (
+                Kind { cause: cause.name, target: tally.target, rule: tally.rule },
+                tally.times(time),
+            );
             let all = ledger.incidents.entry(kind.target).or_default();
-            all.retain(|it| it.cause != kind.cause);
+            all.retain(|it| (it.cause, it.tally.rule) != (kind.cause, kind.rule));
             let new = Incident::new(kind, times[0], times[1]);
             all.push(Incident {
                 stage: Stage::Kept(time),
@@ -114,25 +137,25 @@ impl Ledger {
         ledger
     }
 
-    fn find(&mut self, Kind { cause, target }: Kind) -> Option<&mut Incident> {
-        self.incidents.get_mut(&target)?.iter_mut().find(|it| it.cause == cause)
+    fn find(&mut self, kind: Kind) -> Option<&mut Incident> {
+        let all = self.incidents.get_mut(&kind.target)?;
+        kind.position_in(all).map(|position| &mut all[position])
     }
 
     /// `None` for a flow with no finding.
     fn incident_of(&mut self, report: &Report, now: Timestamp) -> Option<&mut Incident> {
-        let cause = report.findings.first()?.cause;
-        let mut kind = Kind { cause, target: Some((report.protocol, report.target)) };
+        let mut kind = Kind::of(report)?;
         if self.find(kind).is_none() {
             let allowance = self
                 .allowances
-                .entry(cause)
+                .entry(kind.cause)
                 .or_insert_with(|| Allowance::new(NEW_TARGETS.0, NEW_TARGETS.1));
             if self.incidents.len() >= MOST_TARGETS || !allowance.take(now) {
-                kind.target = None;
+                kind = kind.shared();
             }
         }
         let all = self.incidents.entry(kind.target).or_default();
-        Some(match all.iter().position(|it| it.cause == cause) {
+        Some(match kind.position_in(all) {
             Some(position) => &mut all[position],
             None => all.push_mut(Incident::new(kind, report.time, now)),
         })
@@ -180,6 +203,7 @@ impl Ledger {
             it.tally.service =
                 report.service.clone().filter(|name| name.len() <= LONGEST_SERVICE_NAME);
         }
+        it.tally.note_client(|| report.client());
         it.times = [it.times[0].min(report.time), it.times[1].max(report.time)];
         (it.active_at, it.has_new_counts) = (now, true);
         it.announced_at
@@ -190,10 +214,9 @@ impl Ledger {
     }
 
     pub fn tally_of(&mut self, report: &Report) -> Option<&Tally> {
-        let cause = report.findings.first()?.cause;
-        let own = Kind { cause, target: Some((report.protocol, report.target)) };
-        let target = own.target.filter(|_| self.find(own).is_some());
-        self.find(Kind { cause, target }).map(|it| &it.tally)
+        let own = Kind::of(report)?;
+        let kind = if self.find(own).is_some() { own } else { own.shared() };
+        self.find(kind).map(|it| &it.tally)
     }
 
     pub fn take_due(&mut self, now: Timestamp, is_last: bool) -> Vec<Case> {
@@ -203,7 +226,7 @@ impl Ledger {
         };
         let case = |it: &mut Incident| {
             (it.stage, it.has_new_counts) = (Stage::Writing, false);
-            let kind = Kind { cause: it.cause, target: it.tally.target };
+            let kind = Kind { cause: it.cause, target: it.tally.target, rule: it.tally.rule };
             Case { kind, examples: it.examples.clone(), tally: it.tally.clone(), times: it.times }
         };
         let mut due: Vec<_> =

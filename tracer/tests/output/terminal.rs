@@ -68,12 +68,22 @@ fn a_terminal_gets_colour_unless_that_is_turned_off() {
 fn the_man_page_and_the_completions_cover_the_commands() {
     let (_, page) = svctrace(80, &["manual"]);
     let sections: Vec<_> = page.lines().filter_map(|line| line.strip_prefix(".SH ")).collect();
-    let commands =
-        ["TRACE", "READ", "PROBE", "CLUSTER", "DOCTOR", "EXPLAIN", "COMPLETIONS", "MANUAL"];
+    let commands = [
+        "TRACE",
+        "WATCH",
+        "READ",
+        "DIFF",
+        "PROBE",
+        "CLUSTER",
+        "DOCTOR",
+        "EXPLAIN",
+        "COMPLETIONS",
+        "MANUAL",
+    ];
     let due = commands.map(|command| format!("\"SVCTRACE {command}\""));
     assert_eq!(sections[..4], ["NAME", "SYNOPSIS", "OPTIONS", "TROUBLESHOOTING"]);
     assert_eq!(sections[4..], due);
-    assert!(page.contains(r"\-\-max\-size") && page.contains(r"svctrace trace \-\-port 53"));
+    assert!(page.contains(r"\-\-max\-size") && page.contains(r"svctrace trace udp port 53"));
     for shell in ["bash", "zsh", "fish"] {
         let (status, script) = svctrace(80, &["completions", shell]);
         assert!(

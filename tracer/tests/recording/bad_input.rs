@@ -31,7 +31,7 @@ fn each_kind_of_bad_input_is_named() {
         (b"hi".to_vec(), "is text"),
         (gzip(b"{\"type\":\"start\"}\n"), "is text"),
         (b"\x7fELF\x02\x01\x01\0".to_vec(), "not a pcap or pcapng"),
-        (b"\x28\xb5\x2f\xfd\0".to_vec(), "zstd -d"),
+        (b"\xfd7zXZ\0".to_vec(), "xz -d"),
         (empty_recording().into_iter().flat_map(through_terminal).collect(), "line ends"),
         (replaced(empty_recording(), b"_format\x01", b"_format\x09"), "format version 9"),
         (empty_recording()[..20].to_vec(), "cut short within its header"),

@@ -12,9 +12,13 @@ fn mixture() -> Vec<u8> {
     for (number, (client, server)) in ends.into_iter().cycle().take(18).enumerate() {
         let client = format!("{client}:{}", 40_000 + number);
         let server = format!("{server}:{}", [53, 80, 8125][number / 3 % 3]);
+        let (id, seq) = (number as u16 + 1, 1000 * number as u32);
         let (ask, reply) = match number < 9 {
-            true => (query(&client, &server, 1, 64), answer(&server, &client, 1, 64)),
-            false => (tcp(&client, &server, 7, None, b""), tcp(&server, &client, 9, Some(8), b"")),
+            true => (query(&client, &server, id, 64), answer(&server, &client, id, 64)),
+            false => (
+                tcp(&client, &server, seq, None, b""),
+                tcp(&server, &client, !seq, Some(seq + 1), b""),
+            ),
         };
         let time = EPOCH + number as u64 * SECOND;
         packets.push((time, ask));

@@ -11,7 +11,8 @@ use slab::Slab;
 use super::Placement;
 use super::stub::{Conclusion, Fate, Group, Stub, key};
 use crate::track::flow::FlowId;
-use crate::track::trip::{Role, Sighting};
+use crate::track::sighting::Sighting;
+use crate::track::trip::Role;
 use events::{NodeId, Timestamp};
 
 /// About 150 bytes each, with their keys: 50,000 requests a second for the default timeout.

@@ -14,7 +14,8 @@ use super::{Analysis, Update};
 use crate::explain::question_hash;
 use crate::report::{Finding, Hop, Label, Link};
 use crate::track::flow::{Flow, FlowId};
-use crate::track::trip::{Place, Role, Sighting};
+use crate::track::sighting::{Place, Sighting};
+use crate::track::trip::Role;
 
 const MOST_CHILDREN: usize = 6;
 /// How many of a namespace's latest requests may be the reason for one of its own.

@@ -102,6 +102,9 @@ impl Analysis {
             return self.put_off(id, now + Duration::from_nanos(1));
         };
         self.fold_chain(&report, now);
+        if let Some(flow) = self.tracker.flow(id).filter(|_| self.options.snapshots) {
+            self.snapshots.note_trouble(&report, flow);
+        }
         let Some(until) = outcome.until else {
             let update = self.unless_repeat(id, report, now);
             return self.close(id, now, &outcome, update);

@@ -9,7 +9,8 @@ use crate::explain::Limit;
 use crate::locate::{BreakKind, Outcome};
 use crate::report::Verdict;
 use crate::track::flow::Flow;
-use crate::track::trip::{Role, Sighting, Trip};
+use crate::track::sighting::Sighting;
+use crate::track::trip::{Role, Trip};
 use events::Timestamp;
 use events::stream::Loss;
 

@@ -238,6 +238,7 @@ impl Analysis {
             timeline: Vec::new(),
             culprit: None,
             stages: Vec::new(),
+            largest_payload: 0,
         })))
     }
 }

@@ -140,6 +140,10 @@ impl Analysis {
             },
             findings: finding.into_iter().collect(),
             stages: if self.options.stages { super::snapshots::stages(flow) } else { Vec::new() },
+            largest_payload: (flow.sightings().take_while(|_| self.options.stages))
+                .map(|at| at.packet.payload_length as usize)
+                .max()
+                .unwrap_or(0),
             culprit: trip.map(Trip::last).filter(|at| at.call().is_none()).map(|at| Entry {
                 node: at.node,
                 time: at.time,

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use events::snapshot::{Passage, Subject};
 use events::{NodeId, Protocol, Query, Timestamp};
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use crate::explain::{FactStore, FlowSummary};
-use crate::report::Stage;
+use crate::report::{Report, Stage};
 use crate::track::flow::Flow;
-use crate::track::trip::{Place, Sighting};
+use crate::track::sighting::{Place, Sighting};
 
 /// A path that is still in use is read again after this long.
 const LIFETIME: Duration = Duration::from_secs(600);
@@ -25,7 +25,9 @@ pub struct Snapshots {
     since: Timestamp,
     places: HashSet<Place>,
     paths: HashSet<(Protocol, IpAddr, SocketAddr, SocketAddr, bool)>,
-    asked: HashSet<(NodeId, Query)>,
+    troubles: HashSet<(SocketAddr, &'static str, Option<u64>)>,
+    /// With when the flow that asked began.
+    asked: HashMap<(NodeId, Query), Timestamp>,
     waiting: VecDeque<(NodeId, Query)>,
 }
 
@@ -49,19 +51,37 @@ impl Snapshots {
         {
             return;
         }
+        self.ask(flow, Timestamp::default());
+    }
+
+    /// What was read of a path while it worked does not show what broke it.
+    pub fn note_trouble(&mut self, report: &Report, flow: &Flow) {
+        if let Some(finding) = report.findings.first()
+            && self.troubles.len() < MOST_PATHS / 2
+            && self.waiting.len() < MOST_WAITING
+            && self.troubles.insert((report.target, finding.cause, finding.rule_digest()))
+        {
+            self.ask(flow, flow.began());
+        }
+    }
+
+    fn ask(&mut self, flow: &Flow, unless_asked_since: Timestamp) {
         for Stage { node, queries } in stages(flow) {
-            let new = queries
-                .into_iter()
-                .map(|query| (node, query))
-                .filter(|it| self.asked.insert(it.clone()));
-            self.waiting.extend(new);
+            for query in queries {
+                let key = (node, query);
+                if self.asked.get(&key).is_none_or(|&at| at < unless_asked_since) {
+                    self.asked.insert(key.clone(), flow.began());
+                    self.waiting.push_back(key);
+                }
+            }
         }
     }
 
     pub fn age(&mut self, now: Timestamp) {
         self.places.clear();
         if now - self.since >= LIFETIME {
-            (self.since, self.paths, self.asked) = (now, HashSet::default(), HashSet::default());
+            self.since = now;
+            (self.paths, self.troubles, self.asked) = Default::default();
         }
     }
 

@@ -11,7 +11,7 @@ use events::observation::LOOPBACK;
 use ipnet::IpNet;
 
 use super::case::{Case, ask};
-use crate::track::trip::{Place, Sighting};
+use crate::track::sighting::{Place, Sighting};
 
 /// The rules that every namespace has come at these priorities.
 const STANDARD: [u32; 3] = [0, 32_766, 32_767];

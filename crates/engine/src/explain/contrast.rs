@@ -2,7 +2,8 @@
 
 use super::case::Case;
 use super::history::{FlowSummary, Passage};
-use crate::track::trip::{Role, Sighting};
+use crate::track::sighting::Sighting;
+use crate::track::trip::Role;
 
 /// A flow that worked longer ago says little about the node as it is.
 const LATELY: std::time::Duration = std::time::Duration::from_secs(300);

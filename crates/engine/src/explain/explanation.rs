@@ -6,7 +6,7 @@ use events::rule::{Rule, RuleSearch};
 use super::case::{Case, sentence};
 use super::rules;
 use crate::report::{Server, ShownRule};
-use crate::track::trip::Sighting;
+use crate::track::sighting::Sighting;
 use events::socket::Socket;
 
 #[derive(Default)]

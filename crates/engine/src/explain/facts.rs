@@ -9,7 +9,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::gap::Gap;
-use crate::track::trip::Place;
+use crate::track::sighting::Place;
 use events::link::Namespace;
 use events::{Answer, Fact, NodeId, Query, Timestamp};
 

@@ -4,7 +4,7 @@ use events::{NodeId, Query};
 
 use super::case::{Case, sysctl_name};
 use crate::report::Rival;
-use crate::track::trip::Place;
+use crate::track::sighting::Place;
 
 pub enum Gap {
     Fact(NodeId, Query),

@@ -8,7 +8,8 @@ use foldhash::HashMap;
 
 use crate::locate;
 use crate::track::flow::{Flow, FlowId};
-use crate::track::trip::{Place, Role, Sighting, Trip};
+use crate::track::sighting::{Place, Sighting};
+use crate::track::trip::{Role, Trip};
 use events::packet::{Dns, Question};
 use events::{NodeId, Protocol, Timestamp, Tuple};
 

@@ -8,7 +8,7 @@ use events::link::{Link, Namespace};
 
 use super::case::{Case, ask};
 use super::choice::Choice;
-use crate::track::trip::{Place, Sighting};
+use crate::track::sighting::{Place, Sighting};
 
 /// A packet in a routing loop passes the same few again and again.
 const MOST_LEGS: usize = 4;

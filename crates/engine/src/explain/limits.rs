@@ -7,7 +7,7 @@ use events::{Event, NodeId};
 use super::Cause;
 use super::case::{Case, list};
 use crate::locate::BreakKind;
-use crate::track::trip::Place;
+use crate::track::sighting::Place;
 
 const PLAIN_CAPTURE: &str = "a plain capture lacks drops, conntrack state, rules and settings; \
                              `svctrace trace` on the node records them";

@@ -3,7 +3,7 @@
 use super::facts::Facts;
 use super::{programs, rules};
 use crate::track::flow::Flow;
-use crate::track::trip::{Place, Sighting};
+use crate::track::sighting::{Place, Sighting};
 use events::cluster::Holder;
 use events::entrance::Entrance;
 use events::link::Namespace;

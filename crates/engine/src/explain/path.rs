@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::case::Case;
 use crate::locate::BreakKind;
-use crate::track::trip::{Place, Sighting};
+use crate::track::sighting::{Place, Sighting};
 use events::kernel::DropReason;
 use events::kernel::LinkKind;
 use events::kernel::Subsystem;

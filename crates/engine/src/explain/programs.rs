@@ -2,7 +2,7 @@
 
 use super::case::list;
 use crate::track::rewrites::Rewrite;
-use crate::track::trip::Sighting;
+use crate::track::sighting::Sighting;
 use events::Query;
 use events::datapath::{Balancing, Program};
 use events::link::TcFilter;

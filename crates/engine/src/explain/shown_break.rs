@@ -3,7 +3,7 @@
 use super::case::Case;
 use crate::locate::BreakKind;
 use crate::report::{ShownBreak, Spot};
-use crate::track::trip::Sighting;
+use crate::track::sighting::Sighting;
 
 impl Case<'_> {
     /// What makes any finding stand alone.

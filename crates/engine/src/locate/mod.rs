@@ -21,7 +21,8 @@ use crate::report::Verdict;
 use crate::track::Purpose;
 use crate::track::flow::Flow;
 use crate::track::fragments::{self, Fragments};
-use crate::track::trip::{Role, Sighting, Trip};
+use crate::track::sighting::Sighting;
+use crate::track::trip::{Role, Trip};
 use events::socket::{Call, FailedCall};
 use events::{Protocol, Timestamp};
 

@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use crate::track::flow::Flow;
-use crate::track::trip::{Sighting, Trip};
+use crate::track::sighting::Sighting;
+use crate::track::trip::Trip;
 use events::kernel::DropReason;
 use events::observation::Drop;
 use events::packet::Tcp;

@@ -9,7 +9,8 @@ use events::Timestamp;
 use events::packet::Tcp;
 use events::talk::{Opening, Talk};
 
-use super::trip::{Role, Sighting};
+use super::sighting::Sighting;
+use super::trip::Role;
 use crate::locate::is_at_or_after;
 
 const PAUSE: Duration = Duration::from_millis(500);

@@ -1,7 +1,8 @@
 //! Finds the DNS question and answer of a flow over UDP.
 
 use crate::track::flow::Flow;
-use crate::track::trip::{Role, Sighting};
+use crate::track::sighting::Sighting;
+use crate::track::trip::Role;
 use events::packet::Question;
 
 pub fn message(sighting: &Sighting) -> Option<&[u8]> {

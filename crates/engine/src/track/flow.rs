@@ -6,7 +6,8 @@ use bytes::Bytes;
 use events::socket::Process;
 
 use super::dialogue::Dialogue;
-use super::trip::{Role, Sighting, Trip};
+use super::sighting::Sighting;
+use super::trip::{Role, Trip};
 use events::packet::{Dns, Question, Tcp};
 use events::{Protocol, Timestamp, Tuple};
 

@@ -2,7 +2,8 @@
 
 use super::index::fragment_id;
 use crate::track::flow::Flow;
-use crate::track::trip::{Role, Sighting, Trip};
+use crate::track::sighting::Sighting;
+use crate::track::trip::{Role, Trip};
 use events::packet::IcmpKind;
 
 /// The kernel programs follow a packet's later fragments for 64 probe hits in all, and not every

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::dns;
 use crate::track::flow::FlowId;
-use crate::track::trip::{Place, Sighting};
+use crate::track::sighting::{Place, Sighting};
 use events::packet::Question;
 use events::{Event, Packet, Protocol, Tuple};
 

@@ -5,7 +5,8 @@
 
 use super::trips::continues;
 use crate::track::flow::Flow;
-use crate::track::trip::{Role, Sighting, Trip};
+use crate::track::sighting::Sighting;
+use crate::track::trip::{Role, Trip};
 use events::Packet;
 
 /// The most flows that one flow is told apart from.

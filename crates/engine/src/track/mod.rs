@@ -12,6 +12,7 @@ pub mod purpose;
 pub mod rewrites;
 mod seals;
 mod selection;
+pub mod sighting;
 mod tracker;
 pub mod translation;
 pub mod trip;

@@ -7,7 +7,8 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use crate::track::flow::Flow;
-use crate::track::trip::{Role, Sighting};
+use crate::track::sighting::Sighting;
+use crate::track::trip::Role;
 use events::packet::Body;
 use events::{Protocol, Timestamp};
 

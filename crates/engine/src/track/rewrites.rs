@@ -3,7 +3,8 @@
 use events::Event;
 use events::observation::Tracking;
 
-use super::trip::{Sighting, Trip};
+use super::sighting::Sighting;
+use super::trip::Trip;
 
 /// Two sightings in a row, of which the first is a hop.
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
-use super::trip::{Place, Sighting};
+use super::sighting::{Place, Sighting};
 use events::packet::{Seal, Tunnel};
 use events::{Event, Packet, Timestamp};
 

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use wildmatch::WildMatch;
 
 use crate::track::flow::Flow;
-use crate::track::trip::{Role, Sighting};
+use crate::track::sighting::Sighting;
+use crate::track::trip::Role;
 use events::filter::{Filter, Form};
 use events::select::{Selection, means};
 use events::{Event, Protocol, Tuple};

@@ -8,7 +8,8 @@ use events::Event;
 use events::datapath::Balancing;
 
 use super::flow::Flow;
-use super::trip::{Role, Sighting, Trip};
+use super::sighting::Sighting;
+use super::trip::{Role, Trip};
 
 /// A first attempt can die before NAT, and a retry get through it.
 const ATTEMPTS_TRIED: usize = 3;

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::track::trip::{Sighting, Trip};
+use crate::track::sighting::Sighting;
+use crate::track::trip::Trip;
 use events::{Event, Protocol};
 
 /// A packet can wait three seconds for a neighbour's address.

@@ -58,8 +58,8 @@ pub enum Problem {
     #[error("it is damaged at byte {offset}: {what}")]
     Damaged { offset: u64, what: &'static str },
     #[error(
-        "it has link type {0}; svctrace reads Ethernet, Linux cooked (SLL and SLL2), loopback \
-         and raw IP captures"
+        "it has link type {0}; svctrace reads Ethernet, Linux cooked (SLL and SLL2), NFLOG, \
+         loopback and raw IP captures"
     )]
     LinkType(u16),
     #[error("it holds several recordings joined end to end; give them as separate files")]

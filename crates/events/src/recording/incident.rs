@@ -17,9 +17,9 @@ use crate::{Entry, Record, Timestamp};
 
 /// A block's type and length, and a record's time and node.
 const RECORD_START: usize = 18;
-const TALLY_ROOM: usize = 3562;
+const TALLY_ROOM: usize = 5610;
 /// The tally's block, and that of the `End` record.
-pub const TAIL: u64 = 3612;
+pub const TAIL: u64 = 5660;
 
 /// An entry, with what its comment is to say.
 pub type Kept<'a> = (&'a Entry, Option<Membership>, Option<&'a str>);
@@ -126,21 +126,27 @@ mod tests {
 
     use super::*;
     use crate::Protocol;
-    use crate::incident::Flows;
+    use crate::incident::{Client, Flows};
 
     #[test]
     fn the_fullest_tally_fits_and_reads_back() {
-        let address = |port| (std::net::Ipv6Addr::from_bits(u128::MAX), port).into();
+        let address =
+            |port| std::net::SocketAddr::from((std::net::Ipv6Addr::from_bits(u128::MAX), port));
         let mut tally = Tally {
             file: "f".repeat(100),
             cause: "c".repeat(60),
             target: Some((Protocol::Tcp, address(u16::MAX))),
             service: Some("s".repeat(200)),
             span: [i64::MIN; 2],
+            rule: Some(u64::MAX),
             ..Tally::default()
         };
         let most = Flows { ok: u64::MAX, degraded: u64::MAX, failed: u64::MAX };
         (60_000..60_100).for_each(|port| *tally.via(Some(address(port))) = most);
+        for n in 100..200 {
+            let (name, device) = (Some(format!("{n:n>128}")), Some("d".repeat(15)));
+            tally.note_client(|| Client { address: address(0).ip(), name, device });
+        }
         let (bytes, mut file) =
             (tail(Timestamp(7), &tally).unwrap(), tempfile::tempfile().unwrap());
         assert_eq!(bytes.len() as u64, TAIL);

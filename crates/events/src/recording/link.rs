@@ -7,6 +7,7 @@ pub const ETHERNET: u16 = 1;
 const RAW: [u16; 5] = [12, 14, 101, 228, 229];
 const OPENBSD_LOOPBACK: u16 = 108;
 const SLL: u16 = 113;
+const NFLOG: u16 = 239;
 const SLL2: u16 = 276;
 
 pub const IPV4: u16 = 0x0800;
@@ -26,7 +27,7 @@ pub struct LinkHeader {
 }
 
 pub fn is_supported(link_type: u16) -> bool {
-    [BSD_LOOPBACK, ETHERNET, OPENBSD_LOOPBACK, SLL, SLL2].contains(&link_type)
+    [BSD_LOOPBACK, ETHERNET, OPENBSD_LOOPBACK, NFLOG, SLL, SLL2].contains(&link_type)
         || RAW.contains(&link_type)
 }
 
@@ -45,6 +46,7 @@ pub fn parse(link_type: u16, frame: &[u8]) -> Option<LinkHeader> {
             header.outgoing = Some(*frame.get(1)? == PACKET_OUTGOING);
             (16, word(14)?)
         }
+        NFLOG => return nflog(frame),
         SLL2 => {
             header.outgoing = Some(*frame.get(10)? == PACKET_OUTGOING);
             header.device_index = Some(u32::from_be_bytes(*frame[4..].first_chunk()?));
@@ -61,4 +63,26 @@ pub fn parse(link_type: u16, frame: &[u8]) -> Option<LinkHeader> {
         header.length += 4;
     }
     (matches!(ethertype, IPV4 | IPV6) && header.length <= frame.len()).then_some(header)
+}
+
+/// Four bytes, and then netlink attributes in the byte order of the machine that logged it. The packet is the last.
+fn nflog(frame: &[u8]) -> Option<LinkHeader> {
+    const PACKET_HEADER: u16 = 1;
+    const PAYLOAD: u16 = 9;
+    let (mut header, mut at) = (LinkHeader::default(), 4);
+    loop {
+        let [a, b, c, d] = *frame.get(at..)?.first_chunk()?;
+        let number = if c == 0 { u16::from_be_bytes } else { u16::from_le_bytes };
+        match number([c, d]) {
+            PAYLOAD => return Some(LinkHeader { length: at + 4, ..header }),
+            PACKET_HEADER => {
+                header.outgoing = match i32::from(*frame.get(at + 6)?) {
+                    libc::NF_INET_FORWARD => None,
+                    hook => Some(hook > libc::NF_INET_FORWARD),
+                }
+            }
+            _ => {}
+        }
+        at += usize::from(number([a, b])).max(4).next_multiple_of(4);
+    }
 }

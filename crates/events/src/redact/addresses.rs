@@ -15,11 +15,12 @@ const IPV4_RANGES: &[(u16, u32)] = &[
     (0x7f00, 8),
     (0xa9fe, 16),
     (0xac10, 12),
+    (0xc000, 24),
     (0xc0a8, 16),
     (0xe000, 3),
 ];
 const IPV6_RANGES: &[(u16, u32)] =
-    &[(0x0000, 8), (0x2000, 3), (0xfc00, 8), (0xfd00, 8), (0xfe80, 64), (0xff00, 8)];
+    &[(0x0000, 8), (0x0100, 8), (0x2000, 3), (0xfc00, 8), (0xfd00, 8), (0xfe80, 64), (0xff00, 8)];
 /// They tell a gateway, a network and a broadcast from a host.
 const KEPT_LAST_BITS: u32 = 8;
 /// Calico gives it to every veth.
@@ -55,7 +56,8 @@ impl Redactor {
             0 => {
                 bits >> 32 << 32 | u128::from(self.ipv4(Ipv4Addr::from_bits(bits as u32)).to_bits())
             }
-            0xff => bits,
+            // The engine looks up 100::1 and 192.0.0.8 to find a default route.
+            0x01 | 0xff => bits,
             _ => self.permute(bits, 128, IPV6_RANGES),
         })
     }

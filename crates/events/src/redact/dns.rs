@@ -30,9 +30,12 @@ impl Message<'_> {
                 _ => return None,
             };
             let end = self.bytes.len().min(self.at + length);
+            let is_cut = end < self.at + length;
             let label = &mut self.bytes[self.at..end];
             let ascii = label.iter().map(|&it| if it.is_ascii() { char::from(it) } else { 'x' });
-            let other = self.with.dns_name(&ascii.collect::<String>());
+            let text: String = ascii.collect();
+            let other =
+                if is_cut { self.with.start_of_dns_name(&text) } else { self.with.dns_name(&text) };
             label.copy_from_slice(other.as_bytes());
             self.at = end;
         }

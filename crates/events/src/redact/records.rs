@@ -11,7 +11,7 @@ use crate::datapath::*;
 use crate::entrance::Entrance;
 use crate::fact::*;
 use crate::holding::*;
-use crate::incident::{Flows, Tally};
+use crate::incident::{Client, Flows, Tally};
 use crate::link::*;
 use crate::observation::*;
 use crate::rule::*;
@@ -55,7 +55,8 @@ fields! {
     Balancing { asked, programs; call, age }
     Reading { source, programs; connected }
     FailedCall { tuple, process, programs; netns, call, protocol, errno }
-    Tally { target, service, backends; file, cause, span, unlisted }
+    Tally { target, service, backends, clients; file, cause, rule, span, unlisted }
+    Client { address, name, device; }
     Fact { query, answer; }
     Namespace { name, entrance, container, links; is_pod, is_host }
     Link {

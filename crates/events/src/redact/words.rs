@@ -3,7 +3,7 @@
 //! A word keeps its length, as DNS messages must, and words that begin alike still do, as globs
 //! need. The words of Kubernetes, netfilter and the kernel stay: findings rest on them.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::LazyLock;
 
 use foldhash::HashSet;
@@ -99,6 +99,12 @@ impl Redactor {
         if let Some(address) = text.strip_suffix('.').and_then(|it| it.parse::<Ipv4Addr>().ok()) {
             return Some(format!("{}.", self.address(address.into())));
         }
+        // In a chain's name, kube-proxy writes dots for colons.
+        if let Some(address) =
+            text.replace('.', ":").parse::<Ipv6Addr>().ok().filter(|_| !text.contains(':'))
+        {
+            return Some(self.address(address.into()).to_string().replace(':', "."));
+        }
         let address: IpAddr = text.parse().ok()?;
         let length =
             after.strip_prefix('/').and_then(|it| pieces(it, |c| c.is_ascii_digit()).next());
@@ -132,6 +138,14 @@ impl Redactor {
                 false => piece.into(),
             };
         pieces(name, char::is_alphanumeric).map(replace).collect()
+    }
+
+    /// Its last word goes on in another segment, and must come out as it would whole.
+    pub(super) fn start_of_dns_name(&mut self, name: &str) -> String {
+        let (whole, cut) = name.split_at(name.trim_end_matches(char::is_alphanumeric).len());
+        let may_be_known = VOCABULARY.iter().any(|it| it.starts_with(cut))
+            && (cut.len() > 2 || !self.words.keys().any(|it| it.starts_with(cut)));
+        if may_be_known { self.dns_name(whole) + cut } else { self.dns_name(name) }
     }
 
     /// It matches all that the pattern did, and more where a wildcard is in the middle of a word.

@@ -22,6 +22,8 @@ pub enum Detail {
     NoBackend,
     AddressesOnly,
     NoClient,
+    /// Nor a DNS question.
+    TargetOnly,
 }
 
 pub fn write(
@@ -50,12 +52,12 @@ fn write_labelled(
     let margin = 8.max(label.len() + 2);
     // Built in one buffer, since a replay spends much of its time here.
     let mut line = String::with_capacity(256);
-    for detail in [Everything, All, Names, NoBackend, AddressesOnly, NoClient] {
+    for detail in [Everything, All, Names, NoBackend, AddressesOnly, NoClient, TargetOnly] {
         line.clear();
         push_time_of_day(&mut line, report.time);
         line.push_str("  ");
         push_ends(&mut line, report, detail);
-        if let Some(dns) = &report.dns {
+        if let Some(dns) = report.dns.as_ref().filter(|_| detail < TargetOnly) {
             line.extend(["  ", &dns.record_type, " ", &dns.name]);
         }
         push_outcome(&mut line, report, remark, detail);

@@ -107,7 +107,8 @@ mod prelude {
     pub use crate::explain::explanation::Explanation;
     pub(super) use crate::explain::{firewall, programs, reasons, rules};
     pub use crate::locate::BreakKind::{self, *};
-    pub use crate::track::trip::{Place, Role, Sighting, Trip};
+    pub use crate::track::sighting::{Place, Sighting};
+    pub use crate::track::trip::{Role, Trip};
     pub use events::holding::Sought;
     pub use events::kernel::{DropReason, LinkKind, NeighbourState, Probe, Subsystem};
     pub use events::link::Link;

@@ -5,7 +5,7 @@ use super::commands::insert_exception;
 use super::traffic::Traffic;
 use crate::explain::case::{Case, list};
 use crate::explain::explanation::Explanation;
-use crate::track::trip::Sighting;
+use crate::track::sighting::Sighting;
 use events::observation::Tracking;
 use events::rule::Rule;
 use events::text::shell_word;

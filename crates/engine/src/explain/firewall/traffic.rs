@@ -2,7 +2,8 @@
 
 use std::net::IpAddr;
 
-use crate::track::trip::{Role, Sighting};
+use crate::track::sighting::Sighting;
+use crate::track::trip::Role;
 use events::Protocol;
 
 /// One direction of the flows between one client and one port of one server. The client's port is

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Tracker;
 use crate::track::flow::{Fallback, FlowId};
 use crate::track::index::Key;
-use crate::track::trip::Sighting;
+use crate::track::sighting::Sighting;
 use events::Timestamp;
 
 /// Clients give IPv6 a head start of 150 to 300 ms.

@@ -15,7 +15,8 @@ use super::purpose::{self, Clues, Purpose};
 use super::trips::{self, continues};
 use super::{compact, dns, lookalikes};
 use crate::track::flow::{Flow, FlowId, Label};
-use crate::track::trip::{Role, Sighting, Trip};
+use crate::track::sighting::Sighting;
+use crate::track::trip::{Role, Trip};
 use events::packet::{Body, DNS_PORT, Tcp};
 use events::{Event, Tuple};
 

@@ -9,7 +9,8 @@ use events::packet::{Dns, Question, Tcp};
 use super::{Tracked, Tracker};
 use crate::track::flow::{Flow, FlowId, Label};
 use crate::track::messages::Messages;
-use crate::track::trip::{Role, Sighting, Trip};
+use crate::track::sighting::Sighting;
+use crate::track::trip::{Role, Trip};
 
 const MOST_PENDING: usize = 1024;
 /// The segments whose further sightings are still copied.
