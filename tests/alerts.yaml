@@ -1,7 +1,8 @@
 # For `promtool test rules`.
 rule_files: [../deploy/alerts.yaml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'svctrace_failures_total{instance="n1",cause="rule-drop",service="shop/db"}', values: _x20 1x40}
       - {series: 'svctrace_flows_total{instance="n1",verdict="ok",service="shop/db"}', values: 0+100x60}
       - {series: 'svctrace_flows_total{instance="n1",verdict="failed",service="shop/db"}', values: 0x19 1x40}

@@ -61,11 +61,12 @@ fn containers(lab: &mut Lab, engine: &'static str, start: Step, stop: &str) -> C
             Trace::parse(&text, output.status.code()).context(errors)
         };
         let probed = svctrace(&["probe", "--json", "shop:80", "--from", "shopper"])?;
-        ensure!(
-            probed.count("ok") == probed.flows.len(),
-            "all should be well: {:#?}",
-            probed.flows
-        );
+        // This version of aardvark-dns does not listen on TCP, and the probe rightly says so.
+        let mut due = probed
+            .flows
+            .iter()
+            .filter(|it| engine != "podman" || it.protocol != "tcp" || !it.target.ends_with(":53"));
+        ensure!(due.all(|it| it.verdict == "ok"), "all should be well: {:#?}", probed.flows);
         let has_dns = probed.flows.iter().any(|it| it.rest.contains_key("dns"));
         let connection = probed
             .flows

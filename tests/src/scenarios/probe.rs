@@ -248,10 +248,12 @@ fn as_the_c_library(lab: &mut Lab) -> Case {
             let mut flows: Vec<_> =
                 real.flows.iter().filter(|it| it.rest["dns"]["type"] == "A").collect();
             flows.sort_by_key(|it| it.rest["time"].to_string());
-            let due: Vec<_> = flows
+            let mut due: Vec<_> = flows
                 .iter()
                 .map(|it| format!("{:?} {}", it.protocol, it.rest["dns"]["name"]))
                 .collect();
+            // A library asks again after an error, and a probe does not.
+            due.dedup();
             ensure!(asked == due, "{libc} with {options} asks {due:?}, and svctrace {asked:?}");
             ensure!(probe["reached"] == exists, "{probe}");
             holds(&probe.to_string(), if exists { &[] } else { &["Not reached"] })?;

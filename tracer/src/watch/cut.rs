@@ -18,13 +18,15 @@ use super::reel::{Reel, Take, describes_node};
 const TICK: Duration = Duration::from_millis(100);
 /// After each entry come so many ticks that are one, ten and a hundred steps apart.
 const TICKS_AFTER: u64 = 12;
+/// And before it so many that are ten apart, for an idle flow to end and be forgotten first.
+const TICKS_BEFORE: u64 = 4;
 /// A replay asks for a fact this long after the live run did, at most, or this long before.
 const ASKS_LATER: Duration = Duration::from_millis(1200);
 const ASKS_SOONER: Duration = Duration::from_secs(3);
 const MOST_ROUNDS: usize = 64;
 /// Of the same client or target, and of any.
 const NEIGHBOURS: [usize; 2] = [6, 3];
-/// No cause looks further for flows that are in trouble.
+/// No cause looks further for the flows of another client or target.
 const AROUND: Duration = Duration::from_secs(60);
 /// The trace's start stays at least this far from the first flow, so that it looks as old as it was.
 const LEAD_IN: Duration = Duration::from_secs(600);
@@ -188,7 +190,8 @@ fn choose_flows(
         let all = reel.open.values().filter(is_traced).chain(reel.troubled.iter().map(Arc::as_ref));
         let mut near: Vec<_> = all
             .filter(|it| {
-                distance(it) <= AROUND && (breadth == Breadth::Everything || is_related(it))
+                it.ends() == Some((first.client.ip(), first.protocol, first.target))
+                    || distance(it) <= AROUND && (breadth == Breadth::Everything || is_related(it))
             })
             .collect();
         near.sort_by_key(|it| (distance(it), it.id));
@@ -260,8 +263,10 @@ fn arrange(reel: &Reel, takes: &[Arc<Take>], facts: &Chosen) -> Vec<(Entry, Opti
             .into_iter()
             .flat_map(move |gap| (0..=TICKS_AFTER).map(move |more| (at / gap + more) * gap))
     };
+    let before = |at: u64| (1..=TICKS_BEFORE).map(move |less| (at / 10).saturating_sub(less) * 10);
+    let around = |at| after(at).chain(before(at));
     let ticks: BTreeSet<_> =
-        moments.into_iter().flat_map(after).filter(|at| *at >= first.0 / step).collect();
+        moments.into_iter().flat_map(around).filter(|at| *at >= first.0 / step).collect();
     let ticks = ticks.into_iter().map(|at| Timestamp(at * step)).filter(|&time| time < reel.now);
     all.extend(ticks.chain([reel.now]).map(|time| entry(time, Record::Tick)));
     all.retain(|(it, _)| it.time <= reel.now);

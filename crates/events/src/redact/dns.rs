@@ -4,7 +4,7 @@ use super::Redactor;
 use crate::packet::Dns;
 
 const HEADER: usize = 12;
-const MOST_UNFINISHED: usize = 256;
+const MOST_UNFINISHED: usize = 1024;
 
 /// All before `at` is redacted.
 struct Message<'a> {
@@ -104,11 +104,13 @@ impl Redactor {
         let mut rest = &mut stream[..];
         while !rest.is_empty() {
             let size = rest.first_chunk().map_or(0, |it| usize::from(u16::from_be_bytes(*it))) + 2;
-            if size > rest.len() {
+            // The next segment is DNS too, even if it is too short to look so.
+            if size >= rest.len() {
+                let begun = if size > rest.len() { rest.to_vec() } else { Vec::new() };
                 if self.unfinished.len() >= MOST_UNFINISHED {
                     self.unfinished.clear();
                 }
-                self.unfinished.insert(seq.wrapping_add(payload.len() as u32), rest.to_vec());
+                self.unfinished.insert(seq.wrapping_add(payload.len() as u32), begun);
             }
             let framed;
             (framed, rest) = rest.split_at_mut(size.min(rest.len()));

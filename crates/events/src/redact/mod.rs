@@ -23,6 +23,8 @@ pub struct Redactor {
     key: SipHasher,
     addresses: HashMap<IpAddr, IpAddr>,
     words: HashMap<String, String>,
+    /// It was left as it is, at the end of a segment, so the word that it begins must keep it.
+    kept_start: String,
     /// The start of each DNS message that a TCP segment broke off, by the next one's sequence number.
     unfinished: HashMap<u32, Vec<u8>>,
 }
@@ -33,8 +35,8 @@ pub trait Redact {
 
 impl Redactor {
     pub fn new(key: &[u8; KEY_BYTES]) -> Self {
-        let (addresses, words, unfinished) = Default::default();
-        Self { key: SipHasher::new_with_key(key), addresses, words, unfinished }
+        let (addresses, words, kept_start, unfinished) = Default::default();
+        Self { key: SipHasher::new_with_key(key), addresses, words, kept_start, unfinished }
     }
 
     pub fn copy<T: Redact + Clone>(&mut self, value: &T) -> T {

@@ -145,7 +145,11 @@ impl Redactor {
         let (whole, cut) = name.split_at(name.trim_end_matches(char::is_alphanumeric).len());
         let may_be_known = VOCABULARY.iter().any(|it| it.starts_with(cut))
             && (cut.len() > 2 || !self.words.keys().any(|it| it.starts_with(cut)));
-        if may_be_known { self.dns_name(whole) + cut } else { self.dns_name(name) }
+        if !may_be_known {
+            return self.dns_name(name);
+        }
+        self.kept_start = cut.into();
+        self.dns_name(whole) + cut
     }
 
     /// It matches all that the pattern did, and more where a wildcard is in the middle of a word.
@@ -177,7 +181,8 @@ impl Redactor {
         if self.words.len() >= MOST_REMEMBERED {
             self.words.clear();
         }
-        let kept = DEVICE_PREFIXES.iter().find(|it| word.starts_with(*it)).map_or(0, |it| it.len());
+        let starts = DEVICE_PREFIXES.into_iter().chain([&*self.kept_start]);
+        let kept = starts.filter(|it| word.starts_with(it)).map(str::len).max().unwrap_or(0);
         let (mut other, mut before) = (word[..kept].to_owned(), self.random(kept));
         for byte in word[kept..].bytes() {
             other.push(char::from(match byte {
@@ -187,6 +192,9 @@ impl Redactor {
                 _ => b'a' + (self.random((before, byte)) % 26) as u8,
             }));
             before = self.random((before, byte.to_ascii_lowercase()));
+        }
+        if kept > 0 {
+            self.kept_start.clear();
         }
         self.words.insert(word.into(), other.clone());
         other
