@@ -6,6 +6,8 @@ use engine::{Cause, causes, drop_reason_in_words};
 #[rustfmt::skip]
 const SYMPTOMS: &[(&str, &str)] = &[
     ("servfail server-misbehaving", "dns-server-error dns-forwarding-loop"),
+    ("resolve-host unknownhostexception no-such-host name-or-service-not-known bad-address",
+     "rule-drop reply-bridged-past-nat dns-server-error service-no-endpoints conntrack-clash no-reply"),
     ("timeout timed-out time-out etimedout hang no-servers-could-be-reached eai-again temporary-failure",
      "rule-drop chain-policy-drop reply-bridged-past-nat server-silent service-rules-missing stale-entry \
       conntrack-clash conntrack-table-full tunnel-port-filtered tunnel-inner-checksum mtu-black-hole \
@@ -105,6 +107,7 @@ mod tests {
             ("servfail", "dns-server-error"),
             ("skb-drop-reason-no-socket", "nothing-listens"),
             ("i/o-timeout", "rule-drop"),
+            ("could-not-resolve-host", "rule-drop"),
             ("udp-csum", "tunnel-inner-checksum"),
             ("cpu-backlog", "packet-dropped"),
         ] {
