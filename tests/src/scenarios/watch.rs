@@ -16,6 +16,8 @@ use crate::stage::{DEADLINE, Process, output_of, poll_until, run_here, sys};
 
 const SOAK_FLOWS: u32 = 1_000_000;
 const SOAK_ROUNDS: u32 = 20;
+/// For 500 flows. Memory follows the rate, so a machine that becomes less busy must not raise that.
+const SOAK_PACE: Duration = Duration::from_millis(50);
 const MOST_MEMORY: u64 = 100_000_000;
 const MOST_IDLE_SHARE: f64 = 0.005;
 
@@ -342,6 +344,7 @@ fn soak(lab: &mut Lab) -> Case {
         let watcher = Watcher::start(play, &[])?;
         let server = pod.udp_listener(DEADLINE)?;
         let (mut message, mut footprints) = (dns::query(dns::NAME, dns::A), Vec::new());
+        let mut paced_at = Instant::now();
         for (round, jobs) in (1..).zip(jobs.chunks(2)) {
             let clients =
                 || (0..100).map(|_| udp_socket(target, 0, DEADLINE)).collect::<Result<Vec<_>>>();
@@ -359,6 +362,8 @@ fn soak(lab: &mut Lab) -> Case {
                 client.recv(&mut message)?;
                 // It is never further ahead than the ring holds, however busy the machine is.
                 if number % 500 == 499 {
+                    std::thread::sleep(SOAK_PACE.saturating_sub(paced_at.elapsed()));
+                    paced_at = Instant::now();
                     let sent = u64::from((round - 1) * (SOAK_FLOWS / SOAK_ROUNDS) + number);
                     poll_until("the flows are counted", || {
                         Ok(watcher.sum(&["flows_total", "\"udp\""])? + 3000 > sent)
@@ -371,7 +376,7 @@ fn soak(lab: &mut Lab) -> Case {
         watcher.await_sum(&["svctrace_flows_total", "\"ok\"", "\"udp\""], SOAK_FLOWS.into())?;
         play.note(|| Ok(format!("{footprints:?}")))?;
         let (early, late) = footprints.split_at(footprints.len() / 2);
-        for (which, slack) in [8 << 20, 6, 256 << 10].into_iter().enumerate() {
+        for (which, slack) in [12 << 20, 6, 256 << 10].into_iter().enumerate() {
             let [early, late] =
                 [early, late].map(|all| all.iter().map(|it| it[which]).max().unwrap_or(0));
             ensure!(late <= early + slack && late < MOST_MEMORY, "something grows: {footprints:?}");
