@@ -90,6 +90,11 @@ fn pod_lost_it(lab: &mut Lab) -> Case {
     let other = lab.dice.address(node.pod_net);
     let own = format!("{}/{}", pod.address, if lab.layout.bridged { 24 } else { 32 });
     let expect = Expect::failed("address-missing").naming(&[&pod.address, &pod.netns, &other]);
+    // On a slow machine the node would ask again before the client sends, and get no answer.
+    if lab.layout.bridged {
+        let remembered = lead_to(lab, &node, pod.address, &pod);
+        lab.given(remembered);
+    }
     Case::fault([hold("add", other.to_string()), hold("del", own.clone())])
         .attempt(web.get(app.target()), TimesOut, expect)
         .fix(hold("add", own))

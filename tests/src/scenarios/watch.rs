@@ -146,7 +146,12 @@ fn two_rules(lab: &mut Lab) -> Case {
         holds(&diff(play, &[&watcher.folder, &after], 2)?, &["NOT TRIED", "no flow from"])?;
         let other_port = diff(play, &[&watcher.folder, &watcher.folder, "--port=81"], 2)?;
         ensure!(!other_port.contains("STILL FAILS"), "{other_port}");
-        Ok(())
+
+        // None of the stored flows asked for it, but one that was only counted may have.
+        let svctrace = play.settings.svctrace.display().to_string();
+        let part = output_of(&[&svctrace, "read", "--json", "--dns-name=x", &watcher.folder], "")?;
+        ensure!(part.status.code() == Some(2), "{part:?}");
+        holds(&String::from_utf8(part.stdout)?, &[r#""inconclusive":"not-stored""#])
     })
 }
 
