@@ -11,8 +11,12 @@ use svctrace_lab::scenario::{Scenario, corpus_file};
 use svctrace_lab::scenarios;
 
 /// The folders, each with the heading that the docs give its kernel.
-pub const KERNELS: [(&str, &str); 3] =
-    [("6.1", "Linux 6.1"), ("6.12", "Linux 6.12"), ("local", "Linux 7.3 without kprobes")];
+pub const KERNELS: [(&str, &str); 4] = [
+    ("5.10", "Linux 5.10"),
+    ("6.1", "Linux 6.1"),
+    ("6.12", "Linux 6.12"),
+    ("local", "Linux 7.3 without kprobes"),
+];
 
 pub fn folder(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(name)

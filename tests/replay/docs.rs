@@ -30,13 +30,13 @@ fn reached() -> Reached {
 fn the_corpus_shows_every_cause_and_the_docs_say_how_surely() {
     let reached = reached();
     let mut due =
-        format!("\n| Cause | {} |\n|---|---|---|---|\n", KERNELS.map(|it| it.1).join(" | "));
+        format!("\n| Cause | {} |\n|---|---|---|---|---|\n", KERNELS.map(|it| it.1).join(" | "));
     for name in causes().iter().map(|cause| cause.name) {
         let cells = KERNELS.map(|(kernel, _)| match reached.get(&(name, kernel)) {
             Some(all) => Vec::from_iter(all.iter().rev().copied()).join(" or "),
             None => "-".into(),
         });
-        assert_ne!(cells, ["-"; 3], "no recording shows {name}");
+        assert_ne!(cells, ["-"; KERNELS.len()], "no recording shows {name}");
         writeln!(due, "| [`{name}`](#{name}) | {} |", cells.join(" | ")).unwrap();
     }
     for family in causes().chunk_by(|a, b| a.family == b.family) {

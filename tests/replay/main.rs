@@ -26,7 +26,9 @@ fn each_recording_gives_what_its_scenario_expects() {
         // These look at what only the binary prints.
         case.checks.clear();
         let kprobes = streams[0].starts[0].coverage.missing.iter().all(|it| it.probe != "kprobes");
-        Judge { case: &case, kprobes, is_emulated: recorded.kernel != "local" }
+        let (lacks_module_btf, is_emulated) =
+            (recorded.kernel == "5.10", recorded.kernel != "local");
+        Judge { case: &case, kprobes, lacks_module_btf, is_emulated }
             .all(&Vec::from_iter(streams.iter().map(trace)))
     });
 }

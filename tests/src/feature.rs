@@ -13,6 +13,8 @@ pub enum Feature {
     Kprobes,
     /// The kernel counts the kprobe hits that it skips, as it has since 6.7.
     CountedMisses,
+    /// Linux 5.10 has none, so its rules cannot be probed.
+    ModuleBtf,
     BridgeNetfilter,
     LegacyIptables,
     Ipvs,
@@ -44,6 +46,7 @@ impl Feature {
         match self {
             Self::Kprobes => Path::new("/sys/bus/event_source/devices/kprobe").exists(),
             Self::CountedMisses => Self::Kprobes.is_present() && release() >= vec![6, 7],
+            Self::ModuleBtf => release() >= vec![5, 11],
             // Never loaded from here: that would change every bridge on the machine.
             Self::BridgeNetfilter => Path::new("/proc/sys/net/bridge").exists(),
             Self::LegacyIptables => works(&["iptables-legacy -w -t nat -S"]),

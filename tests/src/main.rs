@@ -9,7 +9,7 @@ use svctrace_lab::bench::Bench;
 use svctrace_lab::play::{Play, Settings};
 use svctrace_lab::scenario::Scenario;
 use svctrace_lab::server::Server;
-use svctrace_lab::stage::sys;
+use svctrace_lab::stage::{reasons, sys};
 use svctrace_lab::{demo, inject, runner, scenarios};
 
 /// The exit status after which `cargo xtask demo` tries again in a guest.
@@ -47,6 +47,9 @@ struct Options {
     /// Trace again after the fix only in the scenarios that match; the rest just run their clients
     #[arg(long, value_name = "FILTER")]
     retrace: Vec<String>,
+    /// Hide from the tracer the drop reasons that Linux 5.15 lacks
+    #[arg(long)]
+    short_reasons: bool,
     /// Copy the recordings to this folder
     #[arg(long, value_name = "FOLDER")]
     save: Option<PathBuf>,
@@ -100,6 +103,9 @@ fn run(options: Options) -> Result<bool> {
     ensure!(untraced || svctrace.is_file(), "no {}: run `cargo build`", svctrace.display());
     let settings = Settings { svctrace, seed, verbose, untraced, retrace, save, corpus };
     sys::isolate()?;
+    if options.short_reasons {
+        reasons::mask()?;
+    }
     if let Some(bench) = options.bench {
         return bench.run(&settings.svctrace).map(|()| true);
     }

@@ -149,6 +149,7 @@ impl Play<'_> {
         Judge {
             case: self.case,
             kprobes: Feature::Kprobes.is_present(),
+            lacks_module_btf: !Feature::ModuleBtf.is_present(),
             is_emulated: Feature::Guest.is_present(),
         }
     }

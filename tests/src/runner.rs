@@ -53,7 +53,10 @@ fn run_one(scenario: &Scenario, settings: &Settings, tally: &Mutex<Tally>) {
     match result {
         Ok(found) => {
             let found: String = found.iter().flat_map(|finding| ["  ", finding]).collect();
-            println!("{log}pass  {name}  ({seconds:.1} s){found}");
+            let has_more = !Feature::Kprobes.is_present()
+                && scenario.case().attempts().any(|it| it.expect.differs_with_kprobes());
+            let more = if has_more { "  (kprobes tell more)" } else { "" };
+            println!("{log}pass  {name}  ({seconds:.1} s){found}{more}");
             tally.passed += 1;
         }
         Err(error) => {

@@ -3,7 +3,7 @@
 use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
 
 use crate::abi::{ABSENT, SKB_COPY};
-use crate::kernel::{Net, Plain, module_offset, offset, read, read_into};
+use crate::kernel::{Net, Plain, module_offset, offset, plain, read, read_into};
 
 pub const IPV4: u16 = 0x0800u16.to_be();
 pub const IPV6: u16 = 0x86ddu16.to_be();
@@ -38,14 +38,9 @@ impl Buffer {
         self.address = address;
     }
 
-    /// Takes a pointer that the verifier tracks, and returns it as a plain number.
     #[inline(always)]
     pub fn set_address(&mut self, pointer: u64) -> u64 {
-        // SAFETY: both point into `self`. The verifier forgets a pointer that passes through a map.
-        unsafe {
-            (&raw mut self.address).write_volatile(pointer);
-            (&raw const self.address).read_volatile()
-        }
+        plain(&mut self.address, pointer)
     }
 
     #[inline(always)]

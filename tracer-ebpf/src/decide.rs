@@ -3,17 +3,49 @@
 use crate::abi::flag;
 use crate::follow::{self, Interest};
 use crate::headers::{Class, ESP, Headers, Source};
+use crate::kernel::blurred;
 use crate::select::{self, Match};
 use crate::{loss, ring, sample};
 
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u64)]
+pub enum Decision {
+    /// The next hop decides for itself.
+    NotHere,
+    Record,
+    /// No later hop would record it, or needs to count it.
+    PassOver,
+}
+
+impl Decision {
+    /// Takes what `as u64` gave.
+    #[inline(always)]
+    pub fn of(number: u64) -> Self {
+        // SAFETY: the number is a variant's.
+        unsafe { core::mem::transmute(number) }
+    }
+
+    #[inline(always)]
+    pub fn blurred(self, unknown: u64) -> Self {
+        Self::of(blurred(self as u64, unknown))
+    }
+
+    #[inline(always)]
+    fn record_if(is_wanted: bool) -> Self {
+        if is_wanted { Self::Record } else { Self::NotHere }
+    }
+}
+
 #[inline(never)]
-pub fn decide(headers: &mut Headers, source: impl Source, viewpoint: u64, skb: u64) -> bool {
+pub fn decide(headers: &mut Headers, source: impl Source, viewpoint: u64, skb: u64) -> Decision {
     match headers.class {
-        Class::Continuation => return follow::earlier(headers.fragment.into()) != Interest::None,
-        Class::IcmpError => return true,
+        Class::Continuation => {
+            return Decision::record_if(follow::earlier(headers.fragment.into()) != Interest::None);
+        }
+        Class::IcmpError => return Decision::Record,
         // A packet is encrypted in its own buffer.
-        _ if headers.is_sealed() && follow::is_noted(skb) => return true,
-        _ if headers.protocol == ESP => return false,
+        _ if headers.is_sealed() && follow::is_noted(skb) => return Decision::Record,
+        _ if headers.protocol == ESP => return Decision::NotHere,
         _ => {}
     }
     let fingerprint = headers.fingerprint();
@@ -22,14 +54,14 @@ pub fn decide(headers: &mut Headers, source: impl Source, viewpoint: u64, skb: u
     if interest == Interest::Opening && earlier == Interest::None {
         headers.note = flag::PROCESS;
     }
-    interest != Interest::None
-        && admit(
-            headers,
-            viewpoint,
-            skb,
-            earlier.blurred(fingerprint),
-            interest.blurred(fingerprint),
-        )
+    if interest == Interest::None {
+        // Each hop counts a connection's turns, an encrypted packet comes out as another, and only a
+        // hop that saw a request knows that its answer is due.
+        let is_final = headers.class == Class::Udp && !headers.is_sealed() && headers.is_two_way;
+        return if is_final { Decision::PassOver } else { Decision::NotHere };
+    }
+    let (earlier, interest) = (earlier.blurred(fingerprint), interest.blurred(fingerprint));
+    Decision::record_if(admit(headers, viewpoint, skb, earlier, interest))
 }
 
 #[inline(never)]
@@ -47,13 +79,12 @@ fn admit(
         if selection == Match::Yes && is_request {
             select::note_server(headers);
         }
-        if earlier != Interest::None {
-        } else if selection == Match::No
-            || (selection == Match::NotYet && interest != Interest::Opening)
-        {
-            return false;
-        } else {
-            is_selected = selection != Match::NotYet;
+        if earlier == Interest::None && matches!(selection, Match::No | Match::NotYet) {
+            sample::note_unselected(headers, viewpoint);
+            if selection == Match::No || interest != Interest::Opening {
+                return false;
+            }
+            is_selected = false;
         }
     }
     if is_shed(headers, viewpoint, earlier, interest) {

@@ -6,16 +6,17 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{HashMap, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
 
-use crate::abi::{STACK_FRAMES, SYMBOL_LENGTH, WHOLE_STACK, kind};
+use crate::abi::{STACK_FRAMES, SYMBOL_LENGTH, WHOLE_STACK, clue, kind};
 use crate::event::{Owner, Scratch};
 use crate::follow::{self, Interest};
 use crate::headers::{Class, Headers};
-use crate::kernel::{offset, read_into, setting, value};
+use crate::kernel::{blurred, offset, read_into, setting, value};
 use crate::select::{self, Match};
-use crate::{balancing, conntrack, loss, netfilter, ring, sample, steering};
+use crate::{balancing, clues, conntrack, loss, netfilter, ring, sample, steering};
 
 /// The tracing machinery's own frames come first, and their number varies.
 const SEARCHED_FRAMES: usize = 8;
+const PACKET_OTHERHOST: u8 = 3;
 
 /// Naming an address here spares user space from reading all of /proc/kallsyms.
 #[map]
@@ -50,6 +51,7 @@ fn on_drop(context: &RawTracePointContext) -> Option<()> {
     let skb: u64 = context.arg(0);
     follow::cancel_handover(skb);
     let table_full = conntrack::take_table_full();
+    let clue = if setting!(needs_clues) != 0 { blurred(clues::take(skb).into(), skb) } else { 0 };
     let position = netfilter::take_position(skb);
     let forecast = forecast()?;
     let is_foreseen = core::mem::take(&mut forecast.skb) == skb;
@@ -72,6 +74,10 @@ fn on_drop(context: &RawTracePointContext) -> Option<()> {
         scratch.detail.drop_reason = forecast.reason;
     } else if is_foreseen {
         scratch.add_extra().cilium = forecast.cilium;
+    }
+    if setting!(needs_clues) != 0 {
+        let is_for_another = scratch.buffer.bits(offset!(skb_type_bit), 7) == PACKET_OTHERHOST;
+        scratch.detail.clue = clue as u8 | (u8::from(is_for_another) * clue::OTHER_HOST);
     }
     scratch.detail.table_full = table_full.into();
     scratch.detail.arrived_on = scratch.buffer.field(offset!(skb_iif));

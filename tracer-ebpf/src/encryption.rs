@@ -58,14 +58,14 @@ fn on_owner_found(owner: u64) -> Option<()> {
 /// The host's own packets have passed no device before this.
 #[kprobe]
 fn svctrace_esp_send(context: ProbeContext) -> u32 {
-    as_hop(Owner::Kprobe, kind::ENCRYPT, argument(&context, 1), kind::ENCRYPT.into());
+    as_hop(kind::ENCRYPT, argument(&context, 1), kind::ENCRYPT.into());
     0
 }
 
 /// In transport mode they pass none after decryption either.
 #[kprobe]
 fn svctrace_esp_open(context: ProbeContext) -> u32 {
-    as_hop(Owner::Kprobe, kind::RECEIVE, argument(&context, 0), kind::ENCRYPT.into());
+    as_hop(kind::RECEIVE, argument(&context, 0), kind::ENCRYPT.into());
     0
 }
 

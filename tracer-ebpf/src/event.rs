@@ -12,8 +12,9 @@ use crate::abi::{
     ABSENT, ANY_PORT, Detail, Extra, MAX_CAPTURE, RawEvent, RawTalk, flag, gap, kind,
 };
 use crate::buffer::{Buffer, conntrack_entry};
-use crate::decide::decide;
+use crate::decide::{Decision, decide};
 use crate::headers::{Headers, Linear, Whole};
+use crate::judges::Hop;
 use crate::kernel::{
     Net, between_one_and, jiffies, module_offset, nanos, offset, opaque, read, read_into, scatter,
     setting, value,
@@ -33,19 +34,21 @@ const CONFIRMED: u32 = 1 << 3;
 static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(6, 0);
 
 /// Programs of different kinds can interrupt each other, so each kind has its own scratch space.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
 pub enum Owner {
+    Held,
     Receive,
     Transmit,
     Drop,
     Delivery,
     Kprobe,
-    Held,
 }
 
 #[repr(C)]
 pub struct Scratch {
     pub buffer: Buffer,
+    pub hop: Hop,
     /// Kept here rather than on the stack: the verifier does not track a map's contents, which
     /// lets it merge the parser's many paths.
     pub headers: Headers,
@@ -370,12 +373,13 @@ pub fn evidence(kind: u32, skb: u64) {
     }
 }
 
-/// The whole of a probe that can be the first to see a packet, and so judges it as a hop does.
+/// The whole of a kprobe that can be the first to see a packet, and so judges it as a hop does.
 #[inline(always)]
-pub fn as_hop(owner: Owner, kind: u32, skb: u64, viewpoint: u64) -> Option<()> {
-    let scratch = Scratch::of(owner)?;
+pub fn as_hop(kind: u32, skb: u64, viewpoint: u64) -> Option<()> {
+    let scratch = Scratch::of(Owner::Kprobe)?;
     let site = scratch.examine(skb, 0)?;
-    let is_recorded = decide(&mut scratch.headers, site.packet, viewpoint ^ site.net.0, skb);
+    let decision = decide(&mut scratch.headers, site.packet, viewpoint ^ site.net.0, skb);
+    let is_recorded = decision == Decision::Record;
     follow::note_buffer(skb, is_recorded);
     if is_recorded {
         scratch.begin_at(kind, site);

@@ -6,6 +6,7 @@
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 
+use crate::decide::Decision;
 use crate::kernel::{blurred, jiffies, setting, slot, value};
 
 const PACKET_BITS: u32 = 14;
@@ -95,31 +96,31 @@ pub struct Note(u64);
 
 impl Note {
     pub const NONE: Self = Self(0);
-    const RECORDED: u64 = 1;
+    const DECISION: u64 = 3;
     /// It is between a device and that device's twin.
-    const HANDED_OVER: u64 = 2;
+    const HANDED_OVER: u64 = 4;
 
     #[inline(always)]
-    pub fn new(skb: u64, is_recorded: bool) -> Self {
-        Self(skb + u64::from(is_recorded))
+    pub fn new(skb: u64, decision: Decision) -> Self {
+        Self(skb | decision as u64)
     }
 
+    /// What was decided, if it is about this buffer.
     #[inline(always)]
-    pub fn is_about(self, skb: u64) -> bool {
-        self.0 & !3 == skb
+    pub fn about(self, skb: u64) -> Option<Decision> {
+        (self.0 & !7 == skb).then(|| Decision::of(self.0 & Self::DECISION))
     }
 
-    /// Whether the buffer is recorded, if this is about it. Forgets, as addresses are reused.
+    /// The same, and forgets, as addresses are reused.
     #[inline(always)]
-    pub fn take(&mut self, skb: u64) -> Option<bool> {
-        let note = core::mem::replace(self, Self::NONE);
-        note.is_about(skb).then_some(note.0 & Self::RECORDED != 0)
+    pub fn take(&mut self, skb: u64) -> Option<Decision> {
+        core::mem::replace(self, Self::NONE).about(skb)
     }
 
     #[inline(always)]
     pub fn take_recorded(&mut self) -> Option<u64> {
-        let Self(word) = core::mem::replace(self, Self::NONE);
-        (word & Self::RECORDED != 0).then_some(word & !3)
+        let skb = self.0 & !7;
+        (self.take(skb)? == Decision::Record).then_some(skb)
     }
 
     #[inline(always)]
@@ -131,29 +132,30 @@ impl Note {
 /// Lets a kprobe tell, without reading the packet, whether its last hop was recorded.
 #[inline(always)]
 pub fn note_buffer(skb: u64, is_recorded: bool) {
-    if let Some(note) = Note::of(skb).filter(|note| is_recorded || note.is_about(skb)) {
-        *note = if is_recorded { Note::new(skb, true) } else { Note::NONE };
+    if let Some(note) = Note::of(skb).filter(|note| is_recorded || note.about(skb).is_some()) {
+        *note = if is_recorded { Note::new(skb, Decision::Record) } else { Note::NONE };
     }
 }
 
 #[inline(always)]
 pub fn is_noted(skb: u64) -> bool {
-    Note::of(skb).is_some_and(|note| note.0 & !Note::HANDED_OVER == skb | Note::RECORDED)
+    let recorded = Note::new(skb, Decision::Record);
+    Note::of(skb).is_some_and(|note| note.0 & !Note::HANDED_OVER == recorded.0)
 }
 
 /// Tells the receiving twin what the sending one decided.
 #[inline(always)]
-pub fn hand_over(skb: u64, is_recorded: bool) {
+pub fn hand_over(skb: u64, decision: Decision) {
     if let Some(note) = Note::of(skb) {
-        note.0 = Note::new(skb, is_recorded).0 | Note::HANDED_OVER;
+        note.0 = Note::new(skb, decision).0 | Note::HANDED_OVER;
     }
 }
 
 #[inline(always)]
-pub fn take_handover(skb: u64) -> Option<bool> {
-    let note = Note::of(skb).filter(|note| note.0 & !Note::RECORDED == skb | Note::HANDED_OVER)?;
+pub fn take_handover(skb: u64) -> Option<Decision> {
+    let note = Note::of(skb).filter(|note| note.0 & !Note::DECISION == skb | Note::HANDED_OVER)?;
     note.0 &= !Note::HANDED_OVER;
-    Some(note.0 & Note::RECORDED != 0)
+    Some(Decision::of(note.0 & Note::DECISION))
 }
 
 #[inline(always)]

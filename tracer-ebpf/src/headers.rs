@@ -126,6 +126,8 @@ pub struct Headers {
     pub protocol: u8,
     pub ipv6: bool,
     pub class: Class,
+    /// This hop has seen its conversation go the other way too.
+    pub is_two_way: bool,
     /// Source and destination. Both are a ping's identifier.
     ports: (u16, u16),
     /// The [`flag`] of the note that an event about the packet should carry, or 0.

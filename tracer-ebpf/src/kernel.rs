@@ -115,6 +115,17 @@ pub fn blurred(value: u64, unknown: u64) -> u64 {
     opaque(value ^ unknown) ^ unknown
 }
 
+/// Takes a pointer that the verifier tracks, and returns it as a plain number. The verifier forgets
+/// a pointer that passes through a map, which `spare` must be in.
+#[inline(always)]
+pub fn plain(spare: &mut u64, pointer: u64) -> u64 {
+    // SAFETY: a reference is valid for reads and writes.
+    unsafe {
+        core::ptr::write_volatile(spare, pointer);
+        core::ptr::read_volatile(spare)
+    }
+}
+
 /// Bounds a length in a way that older verifiers follow: they learn nothing from `!= 0`.
 /// 0 becomes `most`.
 #[inline(always)]

@@ -1,11 +1,11 @@
 //! Which rule acted on a packet, without any change to the ruleset.
 //!
-//! Every packet runs the kprobes on chains, verdicts and tables, so they only note pointers. The rule is worked out
+//! Every packet runs the probes on chains, verdicts and tables, so they only note pointers. The rule is worked out
 //! from those when the packet is dropped, while the same RCU section still protects them.
 
-use aya_ebpf::macros::{kprobe, map};
+use aya_ebpf::macros::{fentry, kprobe, map};
 use aya_ebpf::maps::PerCpuArray;
-use aya_ebpf::programs::ProbeContext;
+use aya_ebpf::programs::{FEntryContext, ProbeContext};
 use aya_log_ebpf::debug;
 
 use crate::abi::{ABSENT, RawRule, backend, kind};
@@ -40,34 +40,59 @@ pub struct Position {
 #[map]
 static POSITION: PerCpuArray<Position> = PerCpuArray::with_max_entries(1, 0);
 
+#[fentry]
+fn svctrace_chain_fentry(context: FEntryContext) -> i32 {
+    if let Some(position) = enter_chain(context.arg(1)) {
+        let start: *const [u64; 2] = context.arg(0);
+        // SAFETY: user space checks that the struct begins so, and the kernel guards the loads.
+        position.packet = unsafe { [(*start)[0], (*start)[1]] };
+    }
+    0
+}
+
 #[kprobe]
 fn svctrace_chain(context: ProbeContext) -> u32 {
-    if let Some(position) = value(POSITION.get_ptr_mut(0)) {
-        position.entry = argument(&context, 1);
-        (position.expression, position.reported) = (0, 0);
-        position.backend = backend::NFTABLES;
+    if let Some(position) = enter_chain(argument(&context, 1)) {
         read_into(&mut position.packet, argument(&context, 0), 0);
     }
     0
 }
 
-#[kprobe]
-fn svctrace_verdict(context: ProbeContext) -> u32 {
-    note_expression(&context, true)
+#[inline(always)]
+fn enter_chain(chain: u64) -> Option<&'static mut Position> {
+    let position = value(POSITION.get_ptr_mut(0))?;
+    (position.entry, position.backend) = (chain, backend::NFTABLES);
+    (position.expression, position.reported) = (0, 0);
+    Some(position)
 }
 
-#[kprobe]
-fn svctrace_lookup(context: ProbeContext) -> u32 {
-    note_expression(&context, false)
+/// Each as fentry, and as the kprobe that stands in for it.
+macro_rules! on_expression {
+    ($($fentry:ident, $kprobe:ident => $is_immediate:literal;)*) => {$(
+        #[fentry]
+        fn $fentry(context: FEntryContext) -> i32 {
+            note_expression(context.arg(0), $is_immediate);
+            0
+        }
+
+        #[kprobe]
+        fn $kprobe(context: ProbeContext) -> u32 {
+            note_expression(argument(&context, 0), $is_immediate);
+            0
+        }
+    )*};
+}
+
+on_expression! {
+    svctrace_verdict_fentry, svctrace_verdict => true;
+    svctrace_lookup_fentry, svctrace_lookup => false;
 }
 
 #[inline(always)]
-fn note_expression(context: &ProbeContext, is_immediate: bool) -> u32 {
+fn note_expression(expression: u64, is_immediate: bool) {
     if let Some(position) = value(POSITION.get_ptr_mut(0)) {
-        position.expression = argument(context, 0);
-        position.is_immediate = is_immediate.into();
+        (position.expression, position.is_immediate) = (expression, is_immediate.into());
     }
-    0
 }
 
 #[kprobe]

@@ -12,6 +12,7 @@ use crate::abi::{RawTalk, flag, talk};
 use crate::follow::Interest;
 use crate::headers::{ACK, Class, FIN, Headers, RST, SYN, Source};
 use crate::kernel::{jiffies, scatter, setting, slot, value};
+use crate::select;
 use crate::talk::Segment;
 
 const CONVERSATION_BITS: u32 = 17;
@@ -30,8 +31,13 @@ struct Direction {
     answers_due: u8,
     /// Troubles, or datagrams, recorded lately.
     recorded: u8,
+    /// 0 until a packet has gone this way, then `SEEN` or `UNSELECTED`.
     seen: u8,
 }
+
+const SEEN: u8 = 1;
+/// The selectors refused the latest datagram that was of interest.
+const UNSELECTED: u8 = 2;
 
 #[repr(C)]
 pub struct Conversation {
@@ -83,13 +89,34 @@ pub fn at_hop(
     }
     let [first, second] = &mut conversation.directions;
     let (ours, theirs) = if forward { (first, second) } else { (second, first) };
+    headers.is_two_way = theirs.seen != 0;
     let interest = if headers.class == Class::Tcp {
         segment(headers, ours, theirs, now, earlier.or(notable))
+    } else if earlier == Interest::None && stays_unselected(headers, ours, theirs, now) {
+        return Interest::None;
     } else {
         datagram(headers, ours, theirs, now, earlier)
     };
-    ours.seen = 1;
+    ours.seen = SEEN;
     interest
+}
+
+/// A datagram has been all the way and back unselected, so NAT gives the conversation no address
+/// that matches. It is looked at again each second, and whenever a selected flow may need it.
+#[inline(always)]
+fn stays_unselected(headers: &Headers, ours: &Direction, theirs: &Direction, now: u32) -> bool {
+    select::has_selector()
+        && ours.seen & theirs.seen == UNSELECTED
+        && !is_a_second_old(ours.last, now)
+        && !select::may_serve_selected(headers)
+}
+
+#[inline(never)]
+pub fn note_unselected(headers: &Headers, viewpoint: u64) {
+    if let Some((conversation, forward)) = conversation(headers, viewpoint) {
+        let [first, second] = &mut conversation.directions;
+        (if forward { first } else { second }).seen = UNSELECTED;
+    }
 }
 
 #[inline(always)]

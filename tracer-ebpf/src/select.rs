@@ -55,6 +55,13 @@ pub fn check(headers: &Headers, skb: u64) -> Match {
     if is_along { Match::Along } else { found }
 }
 
+/// Whether [`check`] could take it for a request that is made on a selected one's behalf.
+#[inline(never)]
+pub fn may_serve_selected(headers: &Headers) -> bool {
+    let (src_port, dst_port) = headers.ports();
+    src_port > dst_port && was_asked(headers.hosts().0) || dst_port == DNS_PORT
+}
+
 #[inline(never)]
 fn was_asked(server: u64) -> bool {
     let limit = SECONDS_TO_ANSWER * setting!(jiffies_per_second);

@@ -11,7 +11,7 @@ use crate::{follow, hops};
 
 /// Every datagram comes here, and fentry costs a third of what the kprobe does.
 #[fentry]
-fn svctrace_enqueue(context: FEntryContext) -> i32 {
+fn svctrace_udp_fentry(context: FEntryContext) -> i32 {
     let Some(Scratch { buffer, .. }) = Scratch::of(Owner::Delivery) else { return 0 };
     let (socket, skb) = (buffer.set_address(context.arg(0)), buffer.set_address(context.arg(1)));
     on_datagram(Owner::Delivery, socket, skb);

@@ -5,7 +5,7 @@ use aya_ebpf::programs::ProbeContext;
 
 use crate::abi::kind;
 use crate::buffer::{IPV4, IPV6};
-use crate::decide::decide;
+use crate::decide::{Decision, decide};
 use crate::event::{Owner, Scratch, Site, as_hop};
 use crate::headers::Linear;
 use crate::kernel::{Net, argument, read};
@@ -14,7 +14,7 @@ const ETHERNET_HEADER: u64 = 14;
 
 #[kprobe]
 fn svctrace_xdp_skb(context: ProbeContext) -> u32 {
-    as_hop(Owner::Kprobe, kind::XDP_REDIRECT, argument(&context, 1), argument(&context, 0));
+    as_hop(kind::XDP_REDIRECT, argument(&context, 1), argument(&context, 0));
     0
 }
 
@@ -34,7 +34,7 @@ fn on_frame(device: u64, frame: u64) -> Option<()> {
     if net.is_traced()
         && matches!(read(start, 12), IPV4 | IPV6)
         && scratch.headers.parse(packet)
-        && decide(&mut scratch.headers, packet, device ^ net.0, 0)
+        && decide(&mut scratch.headers, packet, device ^ net.0, 0) == Decision::Record
     {
         scratch.begin_frame(kind::XDP_REDIRECT, Site { net, device, packet }, end);
         scratch.send_remark(false);

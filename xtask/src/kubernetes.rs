@@ -66,7 +66,7 @@ impl Checks {
             megabytes: 4096,
             qemu_options,
             time_limit,
-            ..Guest::new(Series::ALL[1])
+            ..Guest::new(Series::Linux6_12)
         };
         let status = guest.run(&self.argv(args), |line| println!("[Kubernetes] {line}"))?;
         ensure!(status == 0, "the Kubernetes checks exited with status {status}");

@@ -39,18 +39,18 @@ enum Task {
     },
     /// Run rustfmt, clippy and the tests that need no root
     Check,
-    /// Record the scenarios anew, here and in both guests, for `cargo test` to replay
+    /// Record the scenarios anew, here and in the guests, for `cargo test` to replay
     Corpus {
         /// Only the scenarios whose names contain any of these
         filters: Vec<String>,
     },
-    /// Run every check: format, clippy, tests, and the scenarios here and in both guests
+    /// Run every check: format, clippy, tests, and the scenarios here and in the guests
     Test {
-        /// Run every scenario in both guests, rather than in one of them; takes twice as long
+        /// Run every scenario on every kernel from 6.1 on; takes hours
         #[arg(long)]
         everything: bool,
     },
-    /// Run only the scenarios of `test`: here, and in both guests
+    /// Run only the scenarios of `test`: here, and in the guests
     Scenarios {
         #[arg(long)]
         everything: bool,

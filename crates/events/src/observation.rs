@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use compact_str::CompactString;
@@ -11,7 +12,7 @@ use super::datapath::{CiliumDrop, Reading, SwitchPass};
 use super::kernel::{DropReason, Function, Subsystem};
 use super::rule::{Action, RuleSite};
 use super::talk::Gist;
-use super::{Tuple, is_default};
+use super::{Packet, Tuple, is_default};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -30,6 +31,9 @@ pub struct Observation {
     /// The packet's whole length from the same header on.
     #[serde(skip)]
     pub length: u32,
+    /// Whoever changes the two fields above empties this.
+    #[serde(skip)]
+    pub parsed: Parsed,
     #[serde(skip)]
     pub ethernet: Option<Ethernet>,
     #[serde(skip)]
@@ -60,10 +64,32 @@ pub struct Observation {
     pub gist: Option<Box<Gist>>,
 }
 
+/// The headers, if the observation's source has parsed them. Sightings with the same bytes share them.
+#[derive(Clone, Debug, Default)]
+pub struct Parsed(Option<Arc<Packet>>);
+
+impl From<Arc<Packet>> for Parsed {
+    fn from(packet: Arc<Packet>) -> Self {
+        Self(Some(packet))
+    }
+}
+
+/// It says nothing that the bytes do not.
+impl PartialEq for Parsed {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
 /// What stands for the namespace of a plain capture, which names none.
 pub const NO_NETNS: u32 = 0;
 
 impl Observation {
+    #[inline]
+    pub fn packet(&self) -> Option<Arc<Packet>> {
+        self.parsed.0.clone().or_else(|| Packet::parse(&self.bytes, self.length).map(Arc::new))
+    }
+
     /// It is from a plain capture rather than from svctrace's probes.
     pub fn is_plain(&self) -> bool {
         self.netns == NO_NETNS

@@ -39,8 +39,19 @@ impl Gist {
     }
 
     /// `None` if it says nothing.
+    #[inline]
     pub fn boxed(self) -> Option<Box<Self>> {
-        (!is_default(&self)).then(|| Box::new(self))
+        let says_nothing = matches!(
+            self,
+            Self {
+                process: None,
+                talk: None,
+                opening: Opening::Unknown,
+                http: None,
+                balancing: None
+            }
+        );
+        (!says_nothing).then(|| Box::new(self))
     }
 }
 

@@ -106,6 +106,10 @@ impl Expect {
         !self.verdicts.is_empty()
     }
 
+    pub fn differs_with_kprobes(&self) -> bool {
+        self.lesser.is_some() || !self.names_with_kprobes.is_empty()
+    }
+
     /// The cause that is due on this kernel.
     pub fn cause_with(&self, kprobes: bool) -> Option<&'static str> {
         self.lesser.filter(|_| !kprobes).or(self.cause)

@@ -13,6 +13,8 @@ pub use trace::{Finding, Flow, Trace};
 pub struct Judge<'a> {
     pub case: &'a Case,
     pub kprobes: bool,
+    /// Only some kprobes attach, so a finding may be the one that is due without them.
+    pub lacks_module_btf: bool,
     /// The trace was made on an emulated processor.
     pub is_emulated: bool,
 }
@@ -53,6 +55,7 @@ impl Judge<'_> {
         let mut allowed = self.case.side_effects.clone();
         for attempt in self.case.attempts() {
             allowed.extend(attempt.expect.cause_with(self.kprobes));
+            allowed.extend(attempt.expect.cause_with(false).filter(|_| self.lacks_module_btf));
             allowed.extend(VAGUE.iter().filter(|_| attempt.expect.cause.is_some()));
             let mut flows = flows_of(&attempt.client, trace);
             if attempt.expect.cause.is_none() && !flows.is_empty() {
@@ -134,7 +137,10 @@ impl Judge<'_> {
             );
         }
         judged.iter().try_for_each(|flow| {
-            expect.check(flow, self.kprobes).with_context(|| format!("{client}\n{flow}\n"))
+            let is_lesser = self.lacks_module_btf && expect.check(flow, false).is_ok();
+            expect
+                .check(flow, self.kprobes && !is_lesser)
+                .with_context(|| format!("{client}\n{flow}\n"))
         })
     }
 

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal::SIGSTOP;
 
 use super::prelude::*;
 use crate::client::connect;
-use crate::stage::{DEADLINE, sys};
+use crate::stage::{DEADLINE, poll_until, sys};
 
 type Call = fn(&Host, SocketAddr) -> Client;
 
@@ -166,6 +166,8 @@ fn dies_before_answering(lab: &mut Lab) -> Case {
         let mut stream = connect(target, turn.patience)?;
         stream.write_all(b"GET / HTTP/1.1\r\n\r\n")?;
         if !turn.mended {
+            // A busy kernel may deliver it later, and a reset that overtakes it is another fault.
+            poll_until("the request has arrived", || Ok(sys::unacknowledged(&stream)? == 0))?;
             turn.stage.apply(&kill)?;
         }
         stream.read_exact(&mut [0])?;

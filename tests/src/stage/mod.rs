@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod packages;
 mod process;
 pub mod queue;
+pub mod reasons;
 pub mod relay;
 pub mod sys;
 pub mod tc;

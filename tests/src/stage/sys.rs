@@ -77,6 +77,16 @@ pub fn set_option(socket: impl AsFd, level: i32, name: i32, value: &[u8]) -> Res
     Ok(Errno::result(result).map(drop)?)
 }
 
+/// The bytes that have been written and not yet acknowledged.
+pub fn unacknowledged(socket: impl AsFd) -> Result<libc::c_int> {
+    let mut bytes = 0;
+    // SAFETY: this request writes one integer.
+    Errno::result(unsafe {
+        libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes)
+    })?;
+    Ok(bytes)
+}
+
 /// aya cannot do this yet. The program stays for as long as the device.
 pub fn attach_to_netkit(primary: u32, program: impl AsFd, is_for_primary: bool) -> Result<()> {
     // From linux/bpf.h.

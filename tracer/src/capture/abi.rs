@@ -68,6 +68,21 @@ pub mod own_reason {
     pub const IPSEC_REPLAY: u32 = 0xffff_0004;
 }
 
+/// What was seen just before a drop, on a kernel that may give no reason.
+pub mod clue {
+    pub const NONE: u8 = 0;
+    /// The kernel set out to tell the sender so.
+    pub const NO_SOCKET: u8 = 1;
+    pub const TOO_BIG: u8 = 2;
+    pub const EXPIRED: u8 = 3;
+    pub const REASSEMBLY: u8 = 4;
+    pub const BAD_CHECKSUM: u8 = 5;
+    /// A tc filter's verdict was to drop.
+    pub const SHOT: u8 = 6;
+    /// A bit beside any of those: the frame has another host's MAC address.
+    pub const OTHER_HOST: u8 = 0x80;
+}
+
 /// Bits of [`RawEvent::flags`].
 pub mod flag {
     pub const ETHERNET: u16 = 1;
@@ -132,6 +147,7 @@ shared! {
         pub skb_summed_bit: u32,
         pub skb_redirected_bit: u32,
         pub skb_at_ingress_bit: u32,
+        pub skb_type_bit: u32,
         pub skb_iif: u32,
         pub skb_mark: u32,
         pub skb_protocol: u32,
@@ -267,6 +283,7 @@ shared! {
         pub only_netns: u32,
         pub can_name_symbols: u32,
         pub has_drop_reasons: u32,
+        pub needs_clues: u32,
         pub wants_stacks: u32,
         pub jiffies_per_second: u32,
         pub ring_size: u32,
@@ -341,7 +358,7 @@ shared! {
         pub tcx_marker: u8,
         pub at_ingress: u8,
         pub table_full: u8,
-        pub padding: u8,
+        pub clue: u8,
         pub rule: RawRule,
     }
 

@@ -1,17 +1,26 @@
 //! Everything that is attached, held where any thread can let go of it.
 
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 
 use super::{clock, tc};
 
-/// A kprobe or a tracepoint. Dropping it detaches it.
+/// A kprobe, a trampoline or a tracepoint. Dropping it detaches it.
 pub struct Probe {
     pub name: &'static str,
     /// By which the kernel tells how often a kprobe was skipped.
     pub link_id: Option<u32>,
+    /// One that aya does not hold.
+    pub program: Option<OwnedFd>,
     pub _link: Box<dyn Send>,
+}
+
+impl Probe {
+    pub fn new(name: &'static str, link: impl Send + 'static) -> Self {
+        Self { name, link_id: None, program: None, _link: Box::new(link) }
+    }
 }
 
 #[derive(Default)]

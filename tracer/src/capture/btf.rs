@@ -213,6 +213,14 @@ impl<'a> Btf<'a> {
         self.find(kind::FUNCTION, name).is_some()
     }
 
+    /// With whether it is built in.
+    pub fn function_id(&self, name: &str) -> Option<(u32, bool)> {
+        let Type { base, part, bytes } = self.find(kind::FUNCTION, name)?;
+        let index = part.records.binary_search(&((part.bytes.len() - bytes.len()) as u32)).ok()?;
+        let is_built_in = std::ptr::eq(base, part);
+        Some((1 + (index + if is_built_in { 0 } else { base.records.len() }) as u32, is_built_in))
+    }
+
     pub fn functions(&self) -> impl Iterator<Item = &'a str> {
         let functions = self.named.keys().filter(|(kind, _)| *kind == kind::FUNCTION);
         functions.filter_map(|(_, name)| str::from_utf8(name).ok())

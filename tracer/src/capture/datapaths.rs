@@ -1,8 +1,8 @@
 //! The probes that only some nodes need, and which of them this node does.
 
 use super::btf::Btf;
-use super::layout;
 use super::probes::{Kprobe, SKB, kprobe};
+use super::{clues, layout};
 use crate::node::loaded::{self, Kind};
 
 const SOCKET_HOOK: &str = "__cgroup_bpf_run_filter_sock_addr";
@@ -66,7 +66,8 @@ impl Census {
 pub fn kprobes(btf: &Btf, census: &Census) -> impl Iterator<Item = &'static Kprobe> {
     // The hook's number is followed by two pointers, and a length came before it in Linux 6.7.
     let has_length = btf.argument_count(SOCKET_HOOK) > 5;
-    let groups: [(bool, &[Kprobe]); 6] = [
+    let groups: [(bool, &[Kprobe]); 7] = [
+        (clues::are_needed(btf), clues::PROBES),
         (census.has_socket_programs, if has_length { &[HOOK] } else { &[OLDER_HOOK] }),
         (census.has_socket_programs, READS),
         (census.has_cilium, CILIUM),

@@ -13,7 +13,7 @@ use super::abi::{Extra, RawCall, own_reason};
 use super::extra::{self, ProgramNames};
 use super::symbols::Symbols;
 use super::tc::Markers;
-use super::{notes, switch};
+use super::{clues, notes, switch};
 use events::Record;
 use events::kernel::DropReason;
 use events::observation::{
@@ -66,7 +66,7 @@ impl DeviceNames {
 pub struct Captured {
     whole: Bytes,
     length: u32,
-    packet: Packet,
+    packet: Arc<Packet>,
     kept: Bytes,
 }
 
@@ -77,7 +77,7 @@ impl Captured {
             Some(part) if part.len() < bytes.len() => Bytes::copy_from_slice(part),
             _ => whole.clone(),
         };
-        Some(Self { whole, length, packet, kept })
+        Some(Self { whole, length, packet: Arc::new(packet), kept })
     }
 }
 
@@ -99,12 +99,12 @@ impl Decoder {
         };
         let (raw, bytes) = take::<RawEvent>(record)?;
         let outer_is_ipv6 = bytes.first()? >> 4 == 6;
-        let event = self.event(raw, detail, extra, outer_is_ipv6)?;
-        let balancing = extra.and_then(|extra| extra::balancing(raw, extra, &mut self.programs));
-        let device = self.device_names.device(raw.device_index, &raw.device_name);
         if !self.previous.as_ref().is_some_and(|it| it.length == raw.length && it.whole == bytes) {
             self.previous = Captured::new(bytes, raw.length, self.snaplen);
         }
+        let event = self.event(raw, detail, extra, outer_is_ipv6)?;
+        let balancing = extra.and_then(|extra| extra::balancing(raw, extra, &mut self.programs));
+        let device = self.device_names.device(raw.device_index, &raw.device_name);
         let Captured { packet, kept, whole, .. } = self.previous.as_ref()?;
         // A segment may begin in the middle of a message, and only the kernel knows its connection.
         let kept = if notes::is_of_dns_connection(raw) { whole } else { kept };
@@ -116,6 +116,7 @@ impl Decoder {
             event,
             bytes: kept.clone(),
             length: raw.length,
+            parsed: packet.clone().into(),
             ethernet: has(flag::ETHERNET).then(|| ethernet(&raw.macs)),
             vlan: has(flag::VLAN).then_some(raw.vlan),
             buffer: raw.buffer,
@@ -234,6 +235,10 @@ impl Decoder {
         let is_hook = |name: &CompactString| HOOK_FRAMES.iter().any(|hook| name.starts_with(hook));
         let reason = self.drop_reasons.get(&detail.drop_reason).cloned();
         let numbered = || format_compact!("REASON_{}", detail.drop_reason).into();
+        let is_outer_tcp = |it: &Captured| it.packet.tcp().is_some() && it.packet.tunnel.is_none();
+        let by_clue =
+            clues::reason(detail.clue, &function, self.previous.as_ref().is_some_and(is_outer_tcp))
+                .filter(|_| reason.as_ref().is_none_or(|it| *it == DropReason::NotSpecified));
         let route =
             NextHop { device: device(detail.route_index, &detail.route_name), gateway: None };
         Drop {
@@ -242,6 +247,7 @@ impl Decoder {
                 own_reason::IPSEC_NO_STATE => Some(DropReason::IpsecNoState),
                 own_reason::IPSEC_INTEGRITY => Some(DropReason::IpsecIntegrity),
                 own_reason::IPSEC_REPLAY => Some(DropReason::IpsecReplay),
+                _ if by_clue.is_some() => by_clue,
                 _ => (!self.drop_reasons.is_empty()).then(|| reason.unwrap_or_else(numbered)),
             },
             function: match detail.drop_reason {

@@ -46,9 +46,9 @@ pub struct Module {
 }
 
 pub fn loaded_modules() -> Vec<Module> {
-    let find = |name| {
-        Some(Module { name, inode: Path::new(BTF_FOLDER).join(name).metadata().ok()?.ino() })
-    };
+    let has_btf = std::fs::read_dir(BTF_FOLDER).is_ok_and(|mut files| files.nth(1).is_some());
+    let folder = Path::new(if has_btf { BTF_FOLDER } else { "/sys/module" });
+    let find = |name| Some(Module { name, inode: folder.join(name).metadata().ok()?.ino() });
     MODULES.into_iter().filter_map(find).collect()
 }
 
@@ -56,6 +56,11 @@ pub fn loaded_modules() -> Vec<Module> {
 pub fn was_loaded(name: &str, known: &[Module]) -> bool {
     let is_in = |folder| Path::new(folder).join(name).exists();
     known.iter().any(|module| module.name == name) || is_in("/sys/module") && !is_in(BTF_FOLDER)
+}
+
+/// From Linux 5.11.
+pub fn has_module_btf(btf: &Btf) -> bool {
+    btf.offset("btf.base_btf").is_some()
 }
 
 pub fn read_base() -> Result<Part, Error> {
@@ -121,6 +126,7 @@ pub fn core(btf: &Btf, by_cookie: bool) -> Result<Layout, Error> {
         skb_summed_bit: bit("sk_buff.ip_summed"),
         skb_redirected_bit: bit("sk_buff.redirected"),
         skb_at_ingress_bit: bit("sk_buff.tc_at_ingress"),
+        skb_type_bit: bit("sk_buff.pkt_type"),
         skb_iif: in_copy("sk_buff.skb_iif")?,
         skb_mark: in_copy("sk_buff.mark")?,
         skb_protocol: in_copy("sk_buff.protocol")?,

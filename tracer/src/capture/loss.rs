@@ -54,8 +54,10 @@ impl Losses {
     /// The kernel skips a probe that would interrupt another, whatever packet it is for. It has
     /// counted that for kprobes since Linux 6.7.
     pub fn take_misses(&mut self, ebpf: &Ebpf, probes: &[Probe]) -> Option<Loss> {
-        let programs = ebpf.programs().filter_map(|(_, program)| program.fd().ok());
-        let of_programs = programs.filter_map(|program| sys::program_misses(program.as_fd()).ok());
+        let programs = ebpf.programs().filter_map(|(_, program)| Some(program.fd().ok()?.as_fd()));
+        let programs =
+            programs.chain(probes.iter().filter_map(|it| Some(it.program.as_ref()?.as_fd())));
+        let of_programs = programs.filter_map(|program| sys::program_misses(program).ok());
         let of_links = probes.iter().filter_map(|probe| sys::kprobe_misses(probe.link_id?).ok());
         let total: u64 = of_programs.chain(of_links).sum();
         let missed_probes =

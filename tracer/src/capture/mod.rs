@@ -6,6 +6,7 @@ mod attached;
 mod btf;
 mod calls;
 mod clock;
+mod clues;
 mod datapaths;
 mod decode;
 mod extra;
@@ -21,6 +22,7 @@ mod switch;
 mod symbols;
 mod sys;
 mod tc;
+mod trampolines;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -29,12 +31,15 @@ use std::sync::Arc;
 use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
+use nix::sched::{CloneFlags, unshare};
+use nix::unistd::chroot;
 
 use self::abi::{Layout, ModuleLayout, Settings};
 use self::attached::Hooks;
 use self::btf::Btf;
 use self::clock::Clock;
 use self::decode::Decoder;
+use self::trampolines::Trampolines;
 use crate::node::{Namespaces, links};
 use events::kernel::Probe;
 use events::select::Selection;
@@ -127,6 +132,7 @@ pub struct Capture {
     _page_origin: aya::maps::Array<aya::maps::MapData, u64>,
     attached: Attached,
     ebpf: Ebpf,
+    trampolines: Trampolines,
     ring: RingBuf<MapData>,
     decoder: Decoder,
     losses: loss::Losses,
@@ -188,12 +194,16 @@ impl Capture {
             is_only_probe: !can_read,
             owner: owner_id(&mut ebpf)?,
         };
+        let trampolines = match can_read && has_kprobes() {
+            true => Trampolines::link(&ebpf).map_err(|error| Error::Load(format!("{error:#}")))?,
+            false => Trampolines::default(),
+        };
         let page_origin = take(&mut ebpf, "PAGE_ORIGIN")?;
         let (mut probes, now) = (Vec::new(), clock::monotonic());
         if can_read {
             pages::locate(&mut ebpf, &page_origin, &mut coverage);
             probes::attach_kprobes(
-                &mut ebpf,
+                (&mut ebpf, &trampolines),
                 &btf,
                 &module_names,
                 &census,
@@ -222,7 +232,10 @@ impl Capture {
             decoder: Decoder {
                 modules: module_layout,
                 drop_reasons: layout::drop_reasons(&btf),
-                symbols: symbols::Symbols::new(take(&mut ebpf, "SYMBOLS")?),
+                symbols: symbols::Symbols::new(
+                    take(&mut ebpf, "SYMBOLS")?,
+                    !can_read || settings.can_name_symbols != 0,
+                ),
                 markers: std::mem::take(&mut attachments.markers),
                 jiffies_per_second: settings.jiffies_per_second,
                 snaplen: options.snaplen,
@@ -242,6 +255,7 @@ impl Capture {
             logger: options.verbose.then(|| EbpfLogger::init(&mut ebpf).ok()).flatten(),
             attached: Attached::new(Hooks { probes, tc: Some(attachments) }),
             ebpf,
+            trampolines,
             clock: Clock::new(),
             coverage,
             modules: can_read.then_some(module_names),
@@ -330,7 +344,7 @@ impl Capture {
             Array::<_, ModuleLayout>::try_from(map_mut(&mut self.ebpf, ".data.modules")?)?;
         shared.set(0, self.decoder.modules, 0)?;
         probes::attach_kprobes(
-            &mut self.ebpf,
+            (&mut self.ebpf, &self.trampolines),
             &btf,
             known,
             &self.census,
@@ -352,7 +366,7 @@ impl Drop for Capture {
     }
 }
 
-/// Parsing BTF takes over 30 MB, which the allocator would keep for as long as little else is freed.
+/// Loading takes many megabytes, which the allocator would keep for as long as little else is freed.
 fn release_free_memory() {
     mimalloc::collect(true);
 }
@@ -369,7 +383,7 @@ fn load(
     options: &Options,
 ) -> Result<Ebpf, Error> {
     let log_level = if options.verbose { u8::MAX } else { 0 };
-    let mut loader = EbpfLoader::new();
+    let mut loader = loader_without_btf();
     if census.has_socket_programs {
         loader.map_max_entries("BALANCED", BALANCED_SOCKETS);
     }
@@ -383,6 +397,18 @@ fn load(
         .map_max_entries("EVENTS", options.ring_size)
         .load(OBJECT)
         .map_err(|error| Error::Load(format!("{:#}", anyhow::Error::from(error))))
+}
+
+/// A new loader parses all of the kernel's BTF, which these programs do not need. So it is made on a
+/// thread that has a root of its own, where it finds none.
+fn loader_without_btf<'a>() -> EbpfLoader<'a> {
+    let make = || {
+        if let Err(error) = unshare(CloneFlags::CLONE_FS).and_then(|()| chroot("/sys")) {
+            log::debug!("the start takes longer, as a thread cannot change its root: {error}");
+        }
+        EbpfLoader::new()
+    };
+    std::thread::scope(|scope| scope.spawn(make).join()).unwrap_or_default()
 }
 
 fn map_mut<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut Map, Error> {

@@ -3,13 +3,15 @@
 use std::path::Path;
 
 use aya::Ebpf;
+use aya::maps::ProgramArray;
 use aya::programs::links::FdLink;
-use aya::programs::{FEntry, FExit, KProbe, ProgramError, RawTracePoint, SchedClassifier};
+use aya::programs::{KProbe, Program, ProgramError, RawTracePoint, SchedClassifier};
 
 use super::attached::Probe;
 use super::btf::Btf;
 use super::datapaths::{self, Census};
 use super::layout;
+use super::trampolines::Trampolines;
 use events::stream::{Coverage, MissingProbe};
 
 const UDP_DELIVERY: &str = "__udp_enqueue_schedule_skb";
@@ -26,6 +28,11 @@ pub struct Kprobe {
     argument: (usize, &'static str),
     /// The program for the function's return.
     on_return: Option<&'static str>,
+    /// The program that takes its place where fentry works.
+    fentry: Option<&'static str>,
+    /// It needs none of its module's types, and Linux 5.10, which has no BTF for modules, has these
+    /// arguments.
+    is_safe_without_btf: bool,
 }
 
 pub const fn kprobe(
@@ -33,25 +40,45 @@ pub const fn kprobe(
     argument: (usize, &'static str),
     functions: &'static [(&'static str, &'static str)],
 ) -> Kprobe {
-    Kprobe { program, functions, argument, on_return: None }
+    Kprobe {
+        program,
+        functions,
+        argument,
+        on_return: None,
+        fentry: None,
+        is_safe_without_btf: false,
+    }
 }
 
 impl Kprobe {
     pub const fn and_return(self, program: &'static str) -> Self {
         Self { on_return: Some(program), ..self }
     }
+
+    const fn even_without_btf(self) -> Self {
+        Self { is_safe_without_btf: true, ..self }
+    }
+
+    const fn or_fentry(self, program: &'static str) -> Self {
+        Self { fentry: Some(program), ..self }
+    }
 }
 
 const KPROBES: &[Kprobe] = &[
-    kprobe("svctrace_udp", (1, SKB), &[(UDP_DELIVERY, "")]),
+    kprobe("svctrace_udp", (1, SKB), &[(UDP_DELIVERY, "")]).or_fentry("svctrace_udp_fentry"),
     kprobe("svctrace_syn", (3, SKB), &[("tcp_conn_request", "")]),
-    kprobe("svctrace_confirm", (0, SKB), &[("__nf_conntrack_confirm", "nf_conntrack")]),
-    kprobe("svctrace_clash", (0, SKB), &[("nf_ct_resolve_clash", "nf_conntrack")]),
-    kprobe("svctrace_evict", (0, "net"), &[("early_drop", "nf_conntrack")]),
-    kprobe("svctrace_flood", (1, SKB), &[("br_flood", "bridge")]),
-    kprobe("svctrace_verdict", EXPRESSION, &[("nft_immediate_eval", "nf_tables")]),
-    kprobe("svctrace_lookup", EXPRESSION, &[("nft_lookup_eval", "nf_tables")]),
-    kprobe("svctrace_chain", (0, "nft_pktinfo"), &[("nft_do_chain", "nf_tables")]),
+    kprobe("svctrace_confirm", (0, SKB), &[("__nf_conntrack_confirm", "nf_conntrack")])
+        .even_without_btf(),
+    kprobe("svctrace_clash", (0, SKB), &[("nf_ct_resolve_clash", "nf_conntrack")])
+        .even_without_btf(),
+    kprobe("svctrace_evict", (0, "net"), &[("early_drop", "nf_conntrack")]).even_without_btf(),
+    kprobe("svctrace_flood", (1, SKB), &[("br_flood", "bridge")]).even_without_btf(),
+    kprobe("svctrace_verdict", EXPRESSION, &[("nft_immediate_eval", "nf_tables")])
+        .or_fentry("svctrace_verdict_fentry"),
+    kprobe("svctrace_lookup", EXPRESSION, &[("nft_lookup_eval", "nf_tables")])
+        .or_fentry("svctrace_lookup_fentry"),
+    kprobe("svctrace_chain", (0, "nft_pktinfo"), &[("nft_do_chain", "nf_tables")])
+        .or_fentry("svctrace_chain_fentry"),
     kprobe(
         "svctrace_rule",
         EXPRESSION,
@@ -67,8 +94,8 @@ const KPROBES: &[Kprobe] = &[
     ),
     kprobe("svctrace_legacy", (1, SKB), LEGACY_TABLES),
     kprobe("svctrace_legacy5", (0, SKB), LEGACY_TABLES),
-    kprobe("svctrace_schedule", (1, SKB), &[("ip_vs_schedule", "ip_vs")]),
-    kprobe("svctrace_leave", (1, SKB), &[("ip_vs_leave", "ip_vs")]),
+    kprobe("svctrace_schedule", (1, SKB), &[("ip_vs_schedule", "ip_vs")]).even_without_btf(),
+    kprobe("svctrace_leave", (1, SKB), &[("ip_vs_leave", "ip_vs")]).even_without_btf(),
     kprobe(
         "svctrace_ipvs_nat",
         (1, "ip_vs_conn"),
@@ -78,7 +105,8 @@ const KPROBES: &[Kprobe] = &[
         "svctrace_redirect",
         (0, SKB),
         &[("skb_do_redirect", ""), ("tcf_mirred_act", "act_mirred")],
-    ),
+    )
+    .even_without_btf(),
     kprobe(
         "svctrace_filter",
         (1, "tcf_proto"),
@@ -89,7 +117,8 @@ const KPROBES: &[Kprobe] = &[
             ("mall_classify", "cls_matchall"),
             ("basic_classify", "cls_basic"),
         ],
-    ),
+    )
+    .even_without_btf(),
 ];
 
 const TRACEPOINTS: [(&str, &str); 5] = [
@@ -121,17 +150,39 @@ pub fn can_read_kernel(ebpf: &mut Ebpf, coverage: &mut Coverage) -> bool {
 }
 
 pub fn attach_tracepoints(ebpf: &mut Ebpf, probes: &mut Vec<Probe>, coverage: &mut Coverage) {
+    if let Err(error) = load_judge(ebpf, "svctrace_hop", "TRACEPOINT_JUDGE", RawTracePoint::load) {
+        return miss(coverage, "tracepoints", error);
+    }
     let stand_in =
         (!coverage.is_attached(UDP_DELIVERY)).then_some(("svctrace_wakeup", "sk_data_ready"));
     for (program, tracepoint) in TRACEPOINTS.into_iter().chain(stand_in) {
         let attach = |program: &mut RawTracePoint| {
             program.load()?;
             let link = program.attach(tracepoint).and_then(|id| program.take_link(id))?;
-            probes.push(Probe { name: tracepoint, link_id: None, _link: Box::new(link) });
+            probes.push(Probe::new(tracepoint, link));
             Ok(())
         };
         note(coverage, tracepoint, find(ebpf, program).and_then(attach));
     }
+}
+
+/// Loads the program that others jump to through this map.
+pub fn load_judge<T>(
+    ebpf: &mut Ebpf,
+    name: &str,
+    map: &str,
+    load: fn(&mut T) -> Result<(), ProgramError>,
+) -> Result<(), String>
+where
+    for<'a> &'a mut T: TryFrom<&'a mut Program, Error = ProgramError>,
+{
+    let judge = find(ebpf, name).and_then(load).and_then(|()| {
+        let program = ebpf.program(name).ok_or(ProgramError::NotLoaded)?;
+        Ok(program.fd()?.try_clone()?)
+    });
+    let judge = judge.map_err(|error| explain(&error))?;
+    let map = ebpf.map_mut(map).ok_or_else(|| format!("no map is called {map}"))?;
+    ProgramArray::try_from(map).and_then(|mut it| it.set(0, &judge, 0)).map_err(|it| it.to_string())
 }
 
 pub fn has_kprobes() -> bool {
@@ -141,7 +192,7 @@ pub fn has_kprobes() -> bool {
 /// Attaches those that are not attached yet, so it can be called again when a module loads.
 /// A module that is not loaded handles no packets, and so is no gap in the coverage.
 pub fn attach_kprobes(
-    ebpf: &mut Ebpf,
+    (ebpf, trampolines): (&mut Ebpf, &Trampolines),
     btf: &Btf,
     modules: &[layout::Module],
     census: &Census,
@@ -151,12 +202,18 @@ pub fn attach_kprobes(
     if !has_kprobes() {
         return miss(coverage, "kprobes", "this kernel was built without them".into());
     }
-    if !coverage.is_attached(UDP_DELIVERY)
-        && mismatch(btf, UDP_DELIVERY, (1, SKB)).is_none()
-        && let Err(error) = attach_trampolines(ebpf, btf, probes, coverage)
-    {
-        let why = format!("fentry and fexit cannot be used ({})", explain(&error));
-        miss(coverage, "failed calls", why);
+    for (program, function) in CALLS {
+        if coverage.is_attached(function) || !btf.has_function(function) {
+            continue;
+        }
+        match trampolines.attach(program, btf, (function, "ipv6")) {
+            Ok(probe) => probes.push(probe),
+            Err(error) => {
+                miss(coverage, "failed calls", format!("fexit cannot be used ({error})"));
+                break;
+            }
+        }
+        coverage.attached.push(function.into());
     }
     for probe in KPROBES.iter().chain(datapaths::kprobes(btf, census)) {
         for &(function, module) in probe.functions {
@@ -165,9 +222,23 @@ pub fn attach_kprobes(
             {
                 continue;
             }
-            if let Some(why) = mismatch(btf, function, probe.argument) {
+            let is_known = probe.is_safe_without_btf
+                && !layout::has_module_btf(btf)
+                && !btf.has_function(function);
+            if let Some(why) = mismatch(btf, function, probe.argument).filter(|_| !is_known) {
                 miss(coverage, function, why.into());
                 continue;
+            }
+            match probe.fentry.map(|program| trampolines.attach(program, btf, (function, module))) {
+                Some(Ok(probe)) => {
+                    probes.push(probe);
+                    note(coverage, function, Ok(()));
+                    continue;
+                }
+                Some(Err(error)) => {
+                    log::debug!("{function} takes a kprobe, and no fentry: {error}")
+                }
+                None => {}
             }
             let mut attach = |program| {
                 attach_kprobe(ebpf, program, function)
@@ -193,33 +264,10 @@ pub fn attach_kprobe(
     }
     let link = program.attach(function, 0).and_then(|id| program.take_link(id))?;
     if !aya::features().bpf_perf_link() {
-        return Ok(Probe { name, link_id: None, _link: Box::new(link) });
+        return Ok(Probe::new(name, link));
     }
     let link = FdLink::try_from(link).map_err(std::io::Error::other)?;
-    Ok(Probe { name, link_id: link.info().ok().map(|info| info.id()), _link: Box::new(link) })
-}
-
-/// aya's fentry and fexit reach only the functions outside modules. A kprobe can stand in for the first.
-fn attach_trampolines(
-    ebpf: &mut Ebpf,
-    btf: &Btf,
-    probes: &mut Vec<Probe>,
-    coverage: &mut Coverage,
-) -> Result<(), ProgramError> {
-    let base = aya::Btf::from_sys_fs()?;
-    let program: &mut FEntry = find(ebpf, "svctrace_enqueue")?;
-    program.load(UDP_DELIVERY, &base)?;
-    let link = program.attach().and_then(|id| program.take_link(id))?;
-    probes.push(Probe { name: UDP_DELIVERY, link_id: None, _link: Box::new(link) });
-    coverage.attached.push(UDP_DELIVERY.into());
-    for (program, name) in CALLS.into_iter().filter(|(_, name)| btf.has_function(name)) {
-        let program: &mut FExit = find(ebpf, program)?;
-        program.load(name, &base)?;
-        let link = program.attach().and_then(|id| program.take_link(id))?;
-        probes.push(Probe { name, link_id: None, _link: Box::new(link) });
-        coverage.attached.push(name.into());
-    }
-    Ok(())
+    Ok(Probe { link_id: link.info().ok().map(|info| info.id()), ..Probe::new(name, link) })
 }
 
 /// A kprobe dies with its module, and does not come back with it.
@@ -245,7 +293,7 @@ fn mismatch(btf: &Btf, function: &str, (position, name): (usize, &str)) -> Optio
 
 pub fn find<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut T, ProgramError>
 where
-    &'a mut T: TryFrom<&'a mut aya::programs::Program, Error = ProgramError>,
+    &'a mut T: TryFrom<&'a mut Program, Error = ProgramError>,
 {
     ebpf.program_mut(name)
         .ok_or_else(|| ProgramError::InvalidName { name: name.into() })?

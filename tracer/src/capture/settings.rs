@@ -7,7 +7,7 @@ use ipnet::IpNet;
 
 use super::abi::{MAX_SELECTORS, Range, Settings, protocol_bit};
 use super::btf::Btf;
-use super::{Options, clock};
+use super::{Options, clock, clues};
 use events::filter::Filter;
 use events::packet::DNS_PORT;
 use events::select::Selection;
@@ -22,6 +22,7 @@ pub fn settings(btf: &Btf, options: &Options, fenced: bool) -> Settings {
         can_read: 1,
         can_name_symbols: has("bpf_func_id", "BPF_FUNC_snprintf").into(),
         has_drop_reasons: has("skb_drop_reason", "SKB_DROP_REASON_NOT_SPECIFIED").into(),
+        needs_clues: clues::are_needed(btf).into(),
         jiffies_per_second,
         wants_stacks: options.stacks.into(),
         // A jiffy early, since each end of the wait is rounded.

@@ -1,7 +1,6 @@
 //! Names the kernel functions in a drop's stack.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::fs;
 
 use aya::maps::MapData;
 use compact_str::CompactString;
@@ -13,11 +12,21 @@ use events::text::c_string;
 pub struct Symbols {
     named_by_kernel: aya::maps::HashMap<MapData, u64, [u8; SYMBOL_LENGTH]>,
     known: HashMap<u64, CompactString>,
+    /// For the addresses that no program has named, as before Linux 5.13 none can.
+    table: Table,
 }
 
 impl Symbols {
-    pub fn new(named_by_kernel: aya::maps::HashMap<MapData, u64, [u8; SYMBOL_LENGTH]>) -> Self {
-        Self { named_by_kernel, known: HashMap::default() }
+    pub fn new(
+        named_by_kernel: aya::maps::HashMap<MapData, u64, [u8; SYMBOL_LENGTH]>,
+        can_kernel_name: bool,
+    ) -> Self {
+        let mut table = Table::default();
+        // Now, since reading it would keep the ring waiting.
+        if !can_kernel_name {
+            table.refresh();
+        }
+        Self { named_by_kernel, known: HashMap::default(), table }
     }
 
     /// Empty if the function cannot be named.
@@ -27,12 +36,49 @@ impl Symbols {
         }
         let look_up = || match self.named_by_kernel.get(&address, 0) {
             Ok(name) => bare_name(&c_string(&name)),
-            // Before Linux 5.13 a program cannot name an address.
-            Err(_) => File::open("/proc/kallsyms")
-                .map(|file| search(BufReader::new(file), address))
-                .unwrap_or_default(),
+            Err(_) => {
+                self.table.refresh();
+                self.table.name(address)
+            }
         };
         self.known.entry(address).or_insert_with(look_up).clone()
+    }
+}
+
+/// The functions of /proc/kallsyms, by where they start.
+#[derive(Default)]
+struct Table {
+    functions: Vec<(u64, CompactString)>,
+    /// Where the modules were when it was read.
+    modules: Option<Vec<CompactString>>,
+}
+
+impl Table {
+    fn refresh(&mut self) {
+        let listed = fs::read_to_string("/proc/modules").unwrap_or_default();
+        let modules =
+            Some(listed.lines().filter_map(|it| Some(it.split(' ').nth(5)?.into())).collect());
+        if self.modules != modules {
+            let kallsyms = fs::read_to_string("/proc/kallsyms").unwrap_or_default();
+            *self = Self { modules, ..Self::of(&kallsyms) };
+        }
+    }
+
+    fn of(kallsyms: &str) -> Self {
+        let function = |line: &str| {
+            let (start, rest) = line.split_once(' ')?;
+            let name = rest.strip_prefix(['t', 'T', 'w', 'W'])?.trim_start();
+            Some((u64::from_str_radix(start, 16).ok().filter(|&it| it != 0)?, bare_name(name)))
+        };
+        let mut functions: Vec<_> = kallsyms.lines().filter_map(function).collect();
+        functions.sort_by_key(|(start, _)| *start);
+        Self { functions, modules: None }
+    }
+
+    fn name(&self, address: u64) -> CompactString {
+        let before =
+            &self.functions[..self.functions.partition_point(|(start, _)| *start < address)];
+        before.last().map(|(_, name)| name.clone()).unwrap_or_default()
     }
 }
 
@@ -40,18 +86,6 @@ impl Symbols {
 fn bare_name(symbol: &str) -> CompactString {
     let name = symbol.split(['+', '.', ' ', '\t']).next().unwrap_or_default();
     if name.starts_with("0x") { CompactString::default() } else { name.into() }
-}
-
-fn search(kallsyms: impl BufRead, address: u64) -> CompactString {
-    let mut nearest = (0, CompactString::default());
-    for line in kallsyms.lines().map_while(Result::ok) {
-        let mut fields = line.split(' ');
-        let start = fields.next().and_then(|hex| u64::from_str_radix(hex, 16).ok()).unwrap_or(0);
-        if start > nearest.0 && start < address {
-            nearest = (start, bare_name(fields.nth(1).unwrap_or_default()));
-        }
-    }
-    nearest.1
 }
 
 #[cfg(test)]
@@ -62,8 +96,8 @@ mod tests {
     fn an_address_belongs_to_the_nearest_symbol_before_it() {
         let kallsyms =
             "ffff3000 t br_flood.cold\t[bridge]\nffff1000 T ip_rcv\nffff2000 T ip_error\n";
-        assert_eq!(search(kallsyms.as_bytes(), 0xffff1fff), "ip_rcv");
-        assert_eq!(search(kallsyms.as_bytes(), 0xffff3010), "br_flood");
-        assert_eq!(search("00000000 T hidden\n".as_bytes(), 0xffff3010), "");
+        assert_eq!(Table::of(kallsyms).name(0xffff1fff), "ip_rcv");
+        assert_eq!(Table::of(kallsyms).name(0xffff3010), "br_flood");
+        assert_eq!(Table::of("00000000 T hidden\n").name(0xffff3010), "");
     }
 }

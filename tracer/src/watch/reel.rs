@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use engine::report::{Label, Verdict};
 use engine::{FlowId, Placement, Role, Update};
-use events::{Answer, Entry, Event, Fact, Packet, Protocol, Query, Record, Start, Timestamp};
+use events::{Answer, Entry, Event, Fact, Protocol, Query, Record, Start, Timestamp};
 use foldhash::HashMap;
 
 /// A long flow keeps its opening and its latest packets.
@@ -47,9 +47,7 @@ impl Take {
         let (entry, is_reply) = &self.entries[0];
         let (protocol, tuple) = match &entry.record {
             Record::Call(call) => (call.protocol, call.tuple),
-            Record::Observation(seen) => {
-                Packet::parse(&seen.bytes, seen.length).map(|it| (it.protocol, it.tuple))?
-            }
+            Record::Observation(seen) => seen.packet().map(|it| (it.protocol, it.tuple))?,
             _ => return None,
         };
         let tuple = if *is_reply { tuple.reversed() } else { tuple };
@@ -122,7 +120,7 @@ impl Reel {
         }
         if let Record::Observation(seen) = &entry.record
             && matches!(seen.event, Event::Drop(_))
-            && Packet::parse(&seen.bytes, seen.length).is_some_and(|it| it.seal.is_some())
+            && seen.packet().is_some_and(|it| it.seal.is_some())
         {
             push_bounded(&mut self.loose, entry.clone(), MOST_LOOSE);
         }

@@ -8,8 +8,9 @@ use events::observation::ChecksumState::*;
 use events::observation::ConntrackState::*;
 use events::observation::{Conntrack, Delivery, Drop, Ethernet, Mac, Tracking};
 use events::recording::{Writer, create_private};
+use events::socket::Process;
 use events::stream::Loss;
-use events::talk::{Gist, Talk};
+use events::talk::{Gist, Http, Opening, Talk};
 use events::{
     Answer, Device, Entry, Event, Fact, NodeId, Observation, Query, Record, Timestamp, Tuple,
 };
@@ -53,11 +54,26 @@ fn any_tracking() -> impl Strategy<Value = Tracking> {
     prop_oneof![Just(Tracking::Unknown), Just(Tracking::None), Just(Tracking::Untracked), tracked]
 }
 
+fn any_gist() -> impl Strategy<Value = Gist> {
+    use Opening::{Control, HttpAnswer, HttpRequest, Tls, TlsHandshake};
+    const OPENINGS: &[Opening] =
+        &[Opening::Unknown, HttpRequest, HttpAnswer, TlsHandshake, Tls, Control];
+    let talk =
+        (any::<([bool; 2], [u32; 3], u16)>(), select(OPENINGS)).prop_map(|(numbers, opening)| {
+            let ([is_own, is_spread], [silence_ms, bytes, usual_wait_ms], turns) = numbers;
+            Talk { is_own, silence_ms, turns, bytes, opening, usual_wait_ms, is_spread }
+        });
+    let process = (any::<u32>(), ".{0,20}|x{300}").prop_map(|(pid, name)| Process { pid, name });
+    let http = option::weighted(0.1, Just(Http::Answer { status: 503, size: None }));
+    (option::of(process), option::of(talk), select(OPENINGS), http).prop_map(
+        |(process, talk, opening, http)| Gist { process, talk, opening, http, balancing: None },
+    )
+}
+
 prop_compose! {
     fn any_observation()(
         (netns, index, name) in (0..3u32, 0..3u32, "|eth0|.{1,15}"),
-        event in any_event(),
-        tracking in any_tracking(),
+        (event, tracking, gist) in (any_event(), any_tracking(), any_gist()),
         bytes in vec(any::<u8>(), 0..80),
         uncaptured in 0..2000u32,
         macs in option::of(prop_oneof![Just([[0; 6]; 2]), any::<[[u8; 6]; 2]>()]),
@@ -72,6 +88,7 @@ prop_compose! {
             tracking,
             length: bytes.len() as u32 + uncaptured,
             bytes: bytes.into(),
+            parsed: Default::default(),
             ethernet: macs.map(|[dst, src]| Ethernet { dst: Mac(dst), src: Mac(src) }),
             vlan,
             buffer,
@@ -81,7 +98,7 @@ prop_compose! {
             redirected,
             segment_size,
             expects_answer,
-            gist: Gist { talk: redirected.then_some(Talk { silence_ms: mark, ..Talk::default() }), ..Gist::default() }.boxed(),
+            gist: gist.boxed(),
         }
     }
 }

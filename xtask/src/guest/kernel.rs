@@ -6,36 +6,52 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+use super::apt::Apt;
 use crate::arch::Arch;
 use crate::command::{Run, command};
-use crate::{install, paths};
+use crate::paths;
 
 /// What it takes to mount the root: 9p over virtio, under a writable overlay.
 const ROOT_MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Series {
+    #[value(name = "5.10")]
+    Linux5_10,
     #[value(name = "6.1")]
     Linux6_1,
     #[value(name = "6.12")]
     Linux6_12,
+    /// The latest backport to Debian 13
+    Newest,
 }
 
 impl Series {
-    pub const ALL: [Self; 2] = [Self::Linux6_1, Self::Linux6_12];
+    pub const ALL: [Self; 4] = [Self::Linux5_10, Self::Linux6_1, Self::Linux6_12, Self::Newest];
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Linux5_10 => "5.10",
             Self::Linux6_1 => "6.1",
             Self::Linux6_12 => "6.12",
+            Self::Newest => "newest",
         }
     }
 
-    /// Debian 12's package that depends on the series' newest kernel.
+    /// The release of Debian that has it, if that is not Debian 12.
+    fn suite(self) -> Option<&'static str> {
+        match self {
+            Self::Linux5_10 => Some("bullseye"),
+            Self::Linux6_1 | Self::Linux6_12 => None,
+            Self::Newest => Some("trixie-backports"),
+        }
+    }
+
+    /// The package that depends on the series' newest kernel.
     fn metapackage(self, arch: Arch) -> String {
         match self {
-            Self::Linux6_1 => format!("linux-image-{}", arch.name()),
             Self::Linux6_12 => format!("linux-image-6.12-{}", arch.name()),
+            _ => format!("linux-image-{}", arch.name()),
         }
     }
 }
@@ -68,7 +84,8 @@ impl Kernel {
     }
 
     pub fn image(&self) -> PathBuf {
-        self.folder.join(format!("boot/vmlinuz-{}", self.release))
+        let among_modules = Some(self.modules().join("vmlinuz")).filter(|path| path.exists());
+        among_modules.unwrap_or_else(|| self.folder.join(format!("boot/vmlinuz-{}", self.release)))
     }
 
     pub fn modules(&self) -> PathBuf {
@@ -113,43 +130,27 @@ impl Kernel {
 }
 
 fn unpack(series: Series, arch: Arch, folder: &Path) -> Result<()> {
-    // Another processor's package lists are kept apart, so that this machine's stay as they are.
-    let lists = tempfile::tempdir()?;
-    let apart = [
-        format!("APT::Architecture={}", arch.name()),
-        format!("APT::Architectures={}", arch.name()),
-        format!("Dir::State::Lists={}", lists.path().display()),
-        format!("Dir::Cache={}", lists.path().display()),
-        "Dir::State::Status=/dev/null".into(),
-    ];
-    let apt = |program: &str| {
-        let options = apart.iter().filter(|_| arch != Arch::HOST).flat_map(|it| ["-o", it]);
-        let mut apt = command(program);
-        apt.current_dir(folder).args(options);
-        apt
-    };
-    if arch == Arch::HOST {
-        install::refresh_package_lists();
-    } else {
-        apt("apt-get").args(["update", "-qq"]).read()?;
-    }
-    let wanted = format!("linux-image-{}.", series.name());
-    let package = apt("apt-cache")
-        .args(["depends", &series.metapackage(arch)])
-        .read()
-        .ok()
-        .and_then(|list| {
-            list.split_whitespace().find(|it| it.starts_with(&wanted)).map(String::from)
-        })
-        .with_context(|| {
-            format!("apt has no Linux {}: the guests are Debian 12's kernels", series.name())
-        })?;
-    eprintln!("Downloading {package}");
+    let apt = Apt::of(series.suite(), arch)?;
+    let lacking = || format!("apt has no Linux {}: the guests need Debian 12", series.name());
+    let image = apt.dependencies(&series.metapackage(arch), &["linux-image-"])?.pop();
+    let image = image.with_context(lacking)?;
+    // Newer kernels come in several packages.
+    let parts = apt.dependencies(&image, &["linux-base-", "linux-binary-", "linux-modules-"])?;
+    eprintln!("Downloading {image}");
     let busybox = (arch != Arch::HOST).then_some("busybox-static");
-    apt("apt-get").args(["download", "-qq", &package]).args(busybox).read()?;
+    let mut download = apt.command("apt-get");
+    download
+        .args(["download", "-qq", &image])
+        .args(parts)
+        .args(busybox)
+        .current_dir(folder)
+        .read()?;
     for archive in fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()? {
         command("dpkg-deb").arg("--extract").arg(archive.path()).arg(folder).run()?;
         fs::remove_file(archive.path())?;
+    }
+    if !folder.join("lib").exists() {
+        std::os::unix::fs::symlink("usr/lib", folder.join("lib"))?;
     }
 
     // Decompressing a module under emulation would cost seconds of every boot. Those for

@@ -4,6 +4,7 @@
 //! memory, so it has the same tools and nothing that it does can last. Its processor is emulated,
 //! which works everywhere: nested KVM can be present and yet hang.
 
+mod apt;
 pub mod bare;
 mod kernel;
 

@@ -17,7 +17,6 @@ mod upstream;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
-use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -32,7 +31,7 @@ use crate::track::sighting::Sighting;
 use crate::track::trip::Role;
 use crate::track::{Seals, Selector, Tracker};
 use events::select::Selection;
-use events::{Entry, NodeId, Observation, Packet, Query, Record, Timestamp};
+use events::{Entry, NodeId, Query, Record, Timestamp};
 
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Beyond the timeout, a flow is diagnosed within this long of its trouble.
@@ -183,7 +182,6 @@ pub struct Analysis {
     /// A tick whose shelved flows are still to be concluded. A whole outage can end at once, so
     /// each becomes a report, which is far larger, only as it is taken.
     shelf_clocks: Vec<(NodeId, Clock)>,
-    parsed: (Arc<Observation>, Option<Arc<Packet>>),
 }
 
 impl Analysis {
@@ -211,7 +209,6 @@ impl Analysis {
             given_up: HashMap::default(),
             updates: VecDeque::new(),
             shelf_clocks: Vec::new(),
-            parsed: Default::default(),
         }
     }
 
@@ -224,7 +221,7 @@ impl Analysis {
         let Entry { node, time, .. } = *entry;
         match &entry.record {
             Record::Observation(seen) => {
-                let packet = self.parse(seen)?;
+                let packet = seen.packet()?;
                 return self.observe(Sighting { node, time, seen: seen.clone(), packet });
             }
             Record::Call(call) => return self.observe(Sighting::of_call(node, time, call)),
@@ -413,18 +410,6 @@ impl Analysis {
 
     fn clock(&self, now: Timestamp, is_ending: bool) -> Clock {
         Clock { now, timeout: self.options.timeout, slow: self.options.slow, is_ending }
-    }
-
-    /// Most observations have the same bytes as the one before.
-    fn parse(&mut self, seen: &Arc<Observation>) -> Option<Arc<Packet>> {
-        let (earlier, packet) = &mut self.parsed;
-        let has_same_bytes =
-            std::ptr::eq(&*earlier.bytes, &*seen.bytes) || earlier.bytes == seen.bytes;
-        if earlier.length != seen.length || !has_same_bytes {
-            *earlier = seen.clone();
-            *packet = Packet::parse(&seen.bytes, seen.length).map(Arc::new);
-        }
-        packet.clone()
     }
 
     fn tick(&mut self, node: NodeId, time: Timestamp) {

@@ -4,6 +4,8 @@
 use std::net::{IpAddr, SocketAddr};
 
 use crate::observation::{ChecksumState, Conntrack, ConntrackState, Delivery, Tracking};
+use crate::socket::Process;
+use crate::talk::{Gist, Opening, Talk};
 use crate::{Event, Observation, Tuple};
 
 /// The highest code of an event.
@@ -14,6 +16,22 @@ const REDIRECTED: u8 = 1 << 1;
 const EXPECTS_ANSWER: u8 = 1 << 2;
 const CONNECTED: u8 = 1 << 3;
 const IS_REPLY: u8 = 1 << 4;
+const HAS_TALK: u8 = 1 << 5;
+const HAS_PROCESS: u8 = 1 << 6;
+
+/// By their codes.
+const OPENINGS: [Opening; 6] = {
+    use Opening::*;
+    [Unknown, HttpRequest, HttpAnswer, TlsHandshake, Tls, Control]
+};
+
+fn code_of(opening: Opening) -> u8 {
+    OPENINGS.iter().position(|it| *it == opening).unwrap_or(0) as u8
+}
+
+fn opening(code: u8) -> Opening {
+    OPENINGS.get(usize::from(code)).copied().unwrap_or_default()
+}
 
 /// Appends nothing, and gives `None`, if the observation has no short form.
 #[inline]
@@ -34,6 +52,7 @@ pub fn pack(out: &mut Vec<u8>, flags: u8, seen: &Observation) -> Option<()> {
         device: _,
         bytes: _,
         length: _,
+        parsed: _,
         ethernet: _,
         vlan: _,
     } = *seen;
@@ -62,7 +81,15 @@ pub fn pack(out: &mut Vec<u8>, flags: u8, seen: &Observation) -> Option<()> {
             ConntrackState::Related => (5, Some(&**entry)),
         },
     };
-    if entry.is_some_and(|it| it.zone != 0) || gist.is_some() {
+    let (talk, process, opening) = match gist.as_deref() {
+        None => (None, None, 0),
+        Some(Gist { talk, process, opening, http: None, balancing: None }) => {
+            (talk.as_ref(), process.as_ref(), code_of(*opening))
+        }
+        Some(_) => return None,
+    };
+    let name_length = u8::try_from(process.map_or(0, |it| it.name.len())).ok()?;
+    if entry.is_some_and(|it| it.zone != 0) {
         return None;
     }
     let bit = |is_set: bool, bit: u8| u8::from(is_set) * bit;
@@ -70,9 +97,11 @@ pub fn pack(out: &mut Vec<u8>, flags: u8, seen: &Observation) -> Option<()> {
         | bit(redirected, REDIRECTED)
         | bit(expects_answer, EXPECTS_ANSWER)
         | bit(delivery.is_some_and(|it| it.connected), CONNECTED)
-        | bit(entry.is_some_and(|it| it.is_reply), IS_REPLY);
+        | bit(entry.is_some_and(|it| it.is_reply), IS_REPLY)
+        | bit(talk.is_some(), HAS_TALK)
+        | bit(process.is_some(), HAS_PROCESS);
     let [low, high] = segment_size.to_le_bytes();
-    let start = [[flags, event, checksum, tracking], [bits, 0, low, high]];
+    let start = [[flags, event, checksum, tracking], [bits, opening, low, high]];
     out.extend_from_slice(
         [start, [buffer, mark].map(u32::to_le_bytes)].as_flattened().as_flattened(),
     );
@@ -86,6 +115,20 @@ pub fn pack(out: &mut Vec<u8>, flags: u8, seen: &Observation) -> Option<()> {
         for end in [&original.src, &original.dst, &reply.src, &reply.dst] {
             pack_address(out, end);
         }
+    }
+    if let Some(&Talk { is_own, silence_ms, turns, bytes, opening, usual_wait_ms, is_spread }) =
+        talk
+    {
+        let ([low, high], bits) = (turns.to_le_bytes(), bit(is_own, 1) | bit(is_spread, 2));
+        out.extend_from_slice(
+            [silence_ms, bytes, usual_wait_ms].map(u32::to_le_bytes).as_flattened(),
+        );
+        out.extend_from_slice(&[low, high, code_of(opening), bits]);
+    }
+    if let Some(Process { pid, name }) = process {
+        out.extend_from_slice(&pid.to_le_bytes());
+        out.push(name_length);
+        out.extend_from_slice(name.as_bytes());
     }
     Some(())
 }
@@ -108,7 +151,7 @@ fn pack_address(out: &mut Vec<u8>, address: &SocketAddr) {
 /// `bytes` start after the flags. Any that are left over are a later release's.
 pub fn unpack(mut bytes: &[u8]) -> Option<Observation> {
     let bytes = &mut bytes;
-    let [event, checksum, tracking, bits, _] = take(bytes)?;
+    let [event, checksum, tracking, bits, own_opening] = take(bytes)?;
     let segment_size = u16::from_le_bytes(take(bytes)?);
     let [buffer, mark] = words(bytes)?;
     let has = |bit| bits & bit != 0;
@@ -137,20 +180,24 @@ pub fn unpack(mut bytes: &[u8]) -> Option<Observation> {
             zone: 0,
         })))
     };
+    let tracking = match tracking {
+        0 => Tracking::Unknown,
+        1 => Tracking::None,
+        2 => Tracking::Untracked,
+        3 => entry(ConntrackState::New)?,
+        4 => entry(ConntrackState::Established)?,
+        5 => entry(ConntrackState::Related)?,
+        _ => return None,
+    };
+    let talk = if has(HAS_TALK) { Some(unpack_talk(bytes)?) } else { None };
+    let process = if has(HAS_PROCESS) { Some(unpack_process(bytes)?) } else { None };
     Some(Observation {
+        gist: Gist { talk, process, opening: opening(own_opening), ..Gist::default() }.boxed(),
         event,
         buffer,
         mark,
         segment_size,
-        tracking: match tracking {
-            0 => Tracking::Unknown,
-            1 => Tracking::None,
-            2 => Tracking::Untracked,
-            3 => entry(ConntrackState::New)?,
-            4 => entry(ConntrackState::Established)?,
-            5 => entry(ConntrackState::Related)?,
-            _ => return None,
-        },
+        tracking,
         checksum: match checksum {
             0 => ChecksumState::Unknown,
             1 => ChecksumState::Unchecked,
@@ -164,6 +211,25 @@ pub fn unpack(mut bytes: &[u8]) -> Option<Observation> {
         expects_answer: has(EXPECTS_ANSWER),
         ..Observation::default()
     })
+}
+
+fn unpack_talk(bytes: &mut &[u8]) -> Option<Talk> {
+    let ([silence_ms, burst], usual_wait_ms) = (words(bytes)?, u32::from_le_bytes(take(bytes)?));
+    let [low, high, code, bits] = take(bytes)?;
+    Some(Talk {
+        is_own: bits & 1 != 0,
+        is_spread: bits & 2 != 0,
+        silence_ms,
+        turns: u16::from_le_bytes([low, high]),
+        bytes: burst,
+        opening: opening(code),
+        usual_wait_ms,
+    })
+}
+
+fn unpack_process(bytes: &mut &[u8]) -> Option<Process> {
+    let (pid, [length]) = (u32::from_le_bytes(take(bytes)?), take(bytes)?);
+    Some(Process { pid, name: String::from_utf8_lossy(bytes.split_off(..length.into())?).into() })
 }
 
 fn unpack_address(bytes: &mut &[u8]) -> Option<SocketAddr> {

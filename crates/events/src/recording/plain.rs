@@ -1,6 +1,7 @@
 //! Makes a stream out of a capture that has packets and nothing else.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -140,6 +141,7 @@ impl Plain {
             vlan: header.vlan.map(|tag| tag & 0x0fff),
             expects_answer: packet.tcp().is_some() && opens_request(payload),
             gist: Gist::of(&packet, payload).boxed(),
+            parsed: Arc::new(packet).into(),
             ..Observation::default()
         })
     }

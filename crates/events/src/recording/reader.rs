@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::Read;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::Deserialize;
@@ -13,7 +14,7 @@ use super::plain::Plain;
 use super::{Problem, ReadError, link, packed};
 use crate::stream::Loss;
 use crate::text::printable;
-use crate::{Entry, Event, NodeId, Observation, Record, Timestamp};
+use crate::{Entry, Event, NodeId, Observation, Packet, Record, Timestamp};
 
 /// Yields each node's entries between one `Start` and one `End`, even when the input is cut short
 /// or damaged. An error comes last, after those `End`s.
@@ -35,6 +36,8 @@ struct Stream {
     /// The nodes that were still running when this section began, and have not been heard since.
     left_running: BTreeSet<NodeId>,
     ready: VecDeque<Entry>,
+    /// Most packets have the same bytes as the one before, and share them and their headers.
+    previous: Observation,
     undecoded: u64,
     warnings: Vec<String>,
     finished: bool,
@@ -54,6 +57,7 @@ impl Reader {
             is_rotated_out: false,
             left_running: BTreeSet::new(),
             ready: VecDeque::new(),
+            previous: Observation::default(),
             undecoded: 0,
             warnings: Vec::new(),
             finished: false,
@@ -149,7 +153,7 @@ impl Stream {
 
     fn frame(&mut self, frame: &Frame) {
         let (Some(metadata), Some(time)) = (frame.observation, frame.time) else { return };
-        let record = match observation(frame, metadata) {
+        let record = match observation(frame, metadata, &mut self.previous) {
             Some(observation) => observation.into(),
             // A later release's event adds to a packet's way, which is whole without it.
             None if is_of_unknown_kind(metadata) => return self.undecoded += 1,
@@ -221,15 +225,22 @@ impl Stream {
     }
 }
 
-fn observation(frame: &Frame, metadata: &[u8]) -> Option<Observation> {
+fn observation(frame: &Frame, metadata: &[u8], previous: &mut Observation) -> Option<Observation> {
     let (flags, encoded) = metadata.split_first()?;
     let header = link::parse(frame.interface.link_type, frame.bytes)?;
     let mut observation =
         if flags & IS_PACKED != 0 { packed::unpack(encoded) } else { decode(encoded) }?;
     observation.netns = frame.interface.netns;
     observation.device = frame.interface.device.clone();
-    observation.bytes = Bytes::copy_from_slice(&frame.bytes[header.length..]);
-    observation.length = frame.length.saturating_sub(header.length as u32);
+    let (bytes, length) =
+        (&frame.bytes[header.length..], frame.length.saturating_sub(header.length as u32));
+    if previous.length != length || previous.bytes != bytes {
+        (previous.bytes, previous.length) = (Bytes::copy_from_slice(bytes), length);
+        previous.parsed =
+            Packet::parse(bytes, length).map(Arc::new).map(Into::into).unwrap_or_default();
+    }
+    (observation.bytes, observation.length) = (previous.bytes.clone(), length);
+    observation.parsed = previous.parsed.clone();
     observation.ethernet = header.ethernet.filter(|_| flags & HAS_ETHERNET != 0);
     observation.vlan = header.vlan;
     Some(observation)

@@ -18,7 +18,7 @@ use super::{Existing, Moved};
 use crate::select::Selection;
 use crate::stream::Loss;
 use crate::text::printable;
-use crate::{Entry, Packet, Record, Timestamp};
+use crate::{Entry, Record, Timestamp};
 
 const MOST_QUEUED: usize = 32_000;
 /// A packet that will be written anyway waits only for its comment, which is worth less memory.
@@ -41,7 +41,7 @@ pub struct RecorderOptions {
     pub hold: Duration,
     /// Keep only what a capture on these devices would hold: `DEVICE` or `PLACE:DEVICE`.
     pub devices: Vec<String>,
-    /// Cut packets as [`Packet::kept_length`] says.
+    /// Cut packets as [`Packet::kept_length`](crate::Packet::kept_length) says.
     pub snaplen: Option<usize>,
     /// Rotate to stay within this many bytes.
     pub cap: Option<u64>,
@@ -122,7 +122,7 @@ impl Flow {
     fn lose(&mut self, entry: &Entry) {
         let stand_in = self.loss.get_or_insert_with(|| {
             let ports = match &entry.record {
-                Record::Observation(seen) => Packet::parse(&seen.bytes, seen.length),
+                Record::Observation(seen) => seen.packet(),
                 _ => None,
             }
             .map(|packet| [packet.tuple.src.port(), packet.tuple.dst.port()])
@@ -252,7 +252,7 @@ impl Recorder {
     fn narrow(&self, entry: &mut Entry) {
         match (&mut entry.record, self.options.snaplen) {
             (Record::Observation(seen), Some(snaplen)) if seen.bytes.len() > snaplen => {
-                let packet = Packet::parse(&seen.bytes, seen.length);
+                let packet = seen.packet();
                 let kept = packet.map_or(usize::MAX, |it| it.kept_length(snaplen));
                 if kept < seen.bytes.len() {
                     Arc::make_mut(seen).bytes.truncate(kept);
@@ -331,6 +331,5 @@ impl Recorder {
 /// Only its sender's recording can tell whether it belongs to a wanted flow.
 fn is_encrypted_drop(entry: &Entry) -> bool {
     let Record::Observation(seen) = &entry.record else { return false };
-    matches!(seen.event, crate::Event::Drop(_))
-        && Packet::parse(&seen.bytes, seen.length).is_some_and(|it| it.seal.is_some())
+    matches!(seen.event, crate::Event::Drop(_)) && seen.packet().is_some_and(|it| it.seal.is_some())
 }

@@ -141,13 +141,13 @@ impl Redact for Observation {
     fn redact(&mut self, with: &mut Redactor) {
         #[rustfmt::skip]
         let Self {
-            device, event, bytes, length, ethernet, tracking, gist,
+            device, event, bytes, length, parsed, ethernet, tracking, gist,
             netns: _, vlan: _, buffer: _, mark: _, checksum: _, bridge_netfilter: _, redirected: _,
             segment_size: _, expects_answer: _,
         } = self;
         let mut other = bytes.to_vec();
         with.packet(&mut other, *length, 0);
-        *bytes = other.into();
+        (*bytes, *parsed) = (other.into(), Default::default());
         device.redact(with);
         event.redact(with);
         ethernet.redact(with);

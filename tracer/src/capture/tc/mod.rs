@@ -17,7 +17,7 @@ use aya::programs::tc::{SchedClassifierLink, TcAttachOptions};
 use aya::programs::{ProgramError, SchedClassifier, TcAttachType};
 use foldhash::HashMap;
 
-use super::probes::{explain, find, miss};
+use super::probes::{explain, find, load_judge, miss};
 use crate::node::{Namespaces, links};
 use events::link::Link;
 use events::observation::MARKED_PROGRAMS;
@@ -66,8 +66,10 @@ impl Attachments {
     ) -> Self {
         let (tried, swept, markers) = Default::default();
         let mut attached = Self { namespaces, plan, tried, swept, markers };
-        if let Err(error) = HOOKS.iter().try_for_each(|(name, _)| loaded(ebpf, name).map(drop)) {
-            miss(coverage, "tc", explain(&error));
+        let judge = load_judge(ebpf, "svctrace_tc", "TC_JUDGE", SchedClassifier::load);
+        let load = |(name, _)| loaded(ebpf, name).map(drop).map_err(|error| explain(&error));
+        if let Err(why) = judge.and_then(|()| HOOKS.into_iter().try_for_each(load)) {
+            miss(coverage, "tc", why);
             return attached;
         }
         attached.attach_everywhere(ebpf, coverage);

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use foldhash::quality::FixedState;
 
 use crate::packet::Tcp;
-use crate::{Event, Observation, Packet, Timestamp};
+use crate::{Event, Observation, Timestamp};
 
 /// Sightings closer together are one packet on its way through a node; others are repeats.
 pub const ONE_PASSAGE_NANOS: u64 = 50_000_000;
@@ -44,7 +44,7 @@ impl Sample {
     }
 
     pub fn add(&mut self, time: Timestamp, observation: &Observation) {
-        let Some(packet) = Packet::parse(&observation.bytes, observation.length) else { return };
+        let Some(packet) = observation.packet() else { return };
         let hasher = FixedState::default();
         let key = match packet.has_strong_fingerprint() {
             true => packet.fingerprint(),
