@@ -29,6 +29,7 @@ pub enum Feature {
     Netem,
     NftQueue,
     Nflog,
+    Sctp,
     /// Lockdown can be turned on. It cannot be turned off again, so such a scenario runs last.
     Lockdown,
     /// A throwaway guest, where machine-wide settings may change. Such scenarios run one at a time.
@@ -67,6 +68,8 @@ impl Feature {
             Self::Netem => works(&["tc qdisc add dev lo root netem"]),
             Self::NftQueue => works(&["nft add table t ; add chain t c ; add rule t c queue"]),
             Self::Nflog => works(&["nft add table t ; add chain t c ; add rule t c log group 5"]),
+            // A socket would load the module, which only a guest may.
+            Self::Sctp => Path::new("/proc/net/sctp").exists() || Self::Guest.is_present(),
             Self::Lockdown => Path::new(LOCKDOWN).exists(),
             Self::Guest => fs::read_to_string("/proc/cmdline")
                 .is_ok_and(|line| line.split_whitespace().any(|word| word == "svctrace_guest")),

@@ -99,6 +99,7 @@ impl Source for Whole {
 pub enum Class {
     Tcp,
     Udp,
+    Sctp,
     EchoRequest,
     EchoReply,
     IcmpError,
@@ -259,6 +260,7 @@ impl Headers {
         self.class = match self.protocol {
             6 => Class::Tcp,
             17 => Class::Udp,
+            132 => Class::Sctp,
             ESP if module_offset!(can_encrypt) != 0 => {
                 self.ports = (0, 0);
                 Class::Udp
@@ -321,7 +323,7 @@ impl Headers {
 
     /// On any port: a standard query with one question and no answer, or an answer to one.
     #[inline(always)]
-    pub fn dns_role(&self) -> (bool, bool) {
+    fn dns_role(&self) -> (bool, bool) {
         let (flags, counts) = (u32::from_be(self.transport[2]), u32::from_be(self.transport[3]));
         let word = flags << 16 | counts >> 16;
         let (src, dst) = self.ports();
@@ -330,6 +332,19 @@ impl Headers {
             (dst == DNS_PORT) | (is_long & (word & 0xfe4f_ffff == 1) & (counts as u16 == 0)),
             (src == DNS_PORT) | (is_long & (word & 0xf840_ffff == 0x8000_0001)),
         )
+    }
+
+    /// Whether it opens an exchange, and whether it answers one.
+    #[inline(always)]
+    pub fn datagram_role(&self) -> (bool, bool) {
+        const INIT: u8 = 1;
+        /// INIT ACK, ABORT and COOKIE ACK.
+        const ANSWERS: [u8; 3] = [2, 6, 11];
+        if self.class != Class::Sctp {
+            return self.dns_role();
+        }
+        let chunk = self.transport[3] as u8;
+        (chunk == INIT, ANSWERS.iter().fold(false, |found, &it| found | (it == chunk)))
     }
 
     #[inline(always)]
@@ -352,6 +367,7 @@ impl Headers {
     pub fn fingerprint(&self) -> u64 {
         let (high, low) = match self.class {
             Class::Tcp => (self.transport[1], self.transport[2]),
+            Class::Sctp => (self.transport[1], self.transport[3]),
             Class::Udp => {
                 // A short datagram's first word would include whatever lies after it.
                 let has_word = self.end >= self.start + 12;

@@ -74,7 +74,7 @@ pub fn at_hop(
     earlier: Interest,
 ) -> Interest {
     match headers.class {
-        Class::Tcp | Class::Udp => {}
+        Class::Tcp | Class::Udp | Class::Sctp => {}
         Class::EchoRequest => return Interest::Opening,
         _ => return Interest::Packet,
     }
@@ -106,6 +106,7 @@ pub fn at_hop(
 #[inline(always)]
 fn stays_unselected(headers: &Headers, ours: &Direction, theirs: &Direction, now: u32) -> bool {
     select::has_selector()
+        && headers.class == Class::Udp
         && ours.seen & theirs.seen == UNSELECTED
         && !is_a_second_old(ours.last, now)
         && !select::may_serve_selected(headers)
@@ -127,7 +128,7 @@ fn datagram(
     now: u32,
     earlier: Interest,
 ) -> Interest {
-    let (is_question, is_answer) = headers.dns_role();
+    let (is_question, is_answer) = headers.datagram_role();
     let own = if is_question || (ours.seen | theirs.seen == 0 && !is_answer) {
         Interest::Opening
     } else if ours.answers_due > 0 || is_answer {

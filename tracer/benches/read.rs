@@ -1,4 +1,5 @@
-//! Times `svctrace read` beside tshark on a million packets: `cargo bench --bench read`.
+//! Times `svctrace read` beside tshark on a million packets, and alone on ten times as many:
+//! `cargo bench --bench read`.
 
 #[path = "../tests/recording/build.rs"]
 #[allow(dead_code)]
@@ -53,11 +54,11 @@ fn conversation(number: u32) -> Vec<Vec<u8>> {
     .concat()
 }
 
-fn write_capture(path: &Path) -> std::io::Result<()> {
+fn write_capture(path: &Path, packets: u64) -> std::io::Result<()> {
     let mut file = BufWriter::new(File::create(path)?);
     let header = pcap(&[]);
     file.write_all(&header)?;
-    for (index, packet) in (0..PACKETS).zip((0..).flat_map(conversation)) {
+    for (index, packet) in (0..packets).zip((0..).flat_map(conversation)) {
         let time = EPOCH + index * SECOND / PACKETS_A_SECOND;
         file.write_all(&pcap(&[(time, packet)])[header.len()..])?;
     }
@@ -80,10 +81,15 @@ fn measure(command: &mut Command) -> f64 {
 }
 
 fn main() {
-    let capture = Path::new(env!("CARGO_TARGET_TMPDIR")).join("million.pcap");
-    write_capture(&capture).unwrap();
-    // The kernel reports the largest child so far, so the smaller one goes first.
-    let ours = measure(Command::new(env!("CARGO_BIN_EXE_svctrace")).arg("read").arg(&capture));
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let capture = folder.path().join("capture.pcap");
+    let read = |packets| {
+        write_capture(&capture, packets).unwrap();
+        measure(Command::new(env!("CARGO_BIN_EXE_svctrace")).arg("read").arg(&capture))
+    };
+    // The kernel reports the largest child so far, so tshark goes last.
+    let (tenfold, ours) = (read(10 * PACKETS), read(PACKETS));
     let tshark = measure(Command::new("tshark").arg("-r").arg(&capture));
     println!("svctrace is {:.1} times as fast", tshark / ours);
+    println!("ten times the packets take {:.1} times as long", tenfold / ours);
 }

@@ -1,5 +1,6 @@
 //! Installing Debian packages, only when something that they provide is missing.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
@@ -15,23 +16,33 @@ pub type Need = (&'static str, &'static str);
 
 static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
-pub fn packages(needs: &[Need]) -> Result<()> {
-    let _turn = ONE_AT_A_TIME.lock();
+/// The packages that this machine needs. Fails with their list where they cannot be installed.
+pub fn missing(needs: &[Need]) -> Result<Vec<&'static str>> {
     let present = |what: &str| match what.starts_with('/') {
         true => Path::new(what).exists(),
         false => paths::program(what).is_some(),
     };
-    let mut missing: Vec<_> =
-        needs.iter().filter(|(what, _)| !present(what)).map(|(_, package)| *package).collect();
-    missing.dedup();
+    let lacking: BTreeMap<_, _> = needs
+        .iter()
+        .filter(|(what, _)| !present(what))
+        .map(|&(what, package)| (package, what))
+        .collect();
+    let list: String =
+        lacking.iter().map(|(package, what)| format!("\n  {what} (Debian's {package})")).collect();
+    ensure!(
+        lacking.is_empty() || paths::program("apt-get").is_some(),
+        "there is no apt-get here. Install these, and run again:{list}"
+    );
+    Ok(lacking.into_keys().collect())
+}
+
+pub fn packages(needs: &[Need]) -> Result<()> {
+    let _turn = ONE_AT_A_TIME.lock();
+    let missing = missing(needs)?;
     if missing.is_empty() {
         return Ok(());
     }
     let list = missing.join(" ");
-    ensure!(
-        paths::program("apt-get").is_some(),
-        "there is no apt-get here: install what these Debian packages provide, then run again: {list}"
-    );
     eprintln!("Installing {list}");
     refresh_package_lists();
     as_root("env")
@@ -67,6 +78,11 @@ pub fn unpacked(name: &str, packages: &[&str]) -> Result<PathBuf> {
     command("sh").args(["-ec", script]).current_dir(&work).run()?;
     fs::rename(work.path().join("root"), &folder)?;
     Ok(folder)
+}
+
+pub fn from_conda_forge(prefix: &Path, packages: &[&str]) -> Result<()> {
+    let options = ["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"];
+    command("micromamba").args(options).arg(prefix).args(packages).read().map(drop)
 }
 
 /// Runs `apt-get update`, once.

@@ -140,12 +140,12 @@ pub fn programs() -> Result<PathBuf> {
     check_source_of_tools()?;
     if !has_programs() {
         eprintln!("Installing Kubernetes {VERSION}");
-        command("micromamba")
-            .args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"])
-            .arg(prefix())
-            .args(["server", "client"].map(|part| format!("kubernetes-{part}={VERSION}")))
-            .args(["etcd", "coredns", "cni-plugins"])
-            .read()?;
+        let [server, client] =
+            ["server", "client"].map(|part| format!("kubernetes-{part}={VERSION}"));
+        install::from_conda_forge(
+            &prefix(),
+            &[&server, &client, "etcd", "coredns", "cni-plugins"],
+        )?;
     }
     Ok(prefix())
 }

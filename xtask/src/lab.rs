@@ -80,6 +80,7 @@ impl Lab {
     }
 
     fn of(packages: &[&str]) -> Result<Self> {
+        install::packages(TOOLS)?;
         let copies = Scratch::new()?;
         command("cargo")
             .arg("build")
@@ -88,7 +89,6 @@ impl Lab {
         for package in packages {
             fs::copy(paths::target().join("debug").join(package), copies.0.join(package))?;
         }
-        install::packages(TOOLS)?;
         Ok(Self(copies))
     }
 

@@ -88,6 +88,9 @@ enum Task {
         /// Then trace with the binary in a guest that holds only busybox and kernel modules
         #[arg(long)]
         boot: bool,
+        /// Also write krew's archive, and its manifest for files that will be published under this URL
+        #[arg(long, value_name = "URL")]
+        krew: Option<String>,
     },
     /// Check the files in deploy/, the dependencies' licences, and that `cargo install` works from git and from a package
     Installs,
@@ -124,9 +127,9 @@ fn main() -> ExitCode {
                 if local { checks.run_here(&args) } else { checks.run_in_guest(&args) }
             })
         }
-        Task::Dist { arch, dev, boot } => {
+        Task::Dist { arch, dev, boot, krew } => {
             let profile = if dev { Profile::Dev } else { Profile::Release };
-            dist::release(profile, arch.unwrap_or(Arch::HOST), boot)
+            dist::release(profile, arch.unwrap_or(Arch::HOST), boot, krew.as_deref())
         }
         Task::Installs => (kubernetes::check_deployment().and_then(|()| dist::licences::check()))
             .and_then(|()| dist::installs::check(&Lab::build()?)),

@@ -1,5 +1,6 @@
 //! Every check that the project has, arranged to keep two cores busy.
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::thread;
 use std::time::Instant;
@@ -20,6 +21,7 @@ const TOOLS: &[install::Need] =
 pub fn all(everything: bool) -> Result<()> {
     let plan = matrix::Plan { everything, ..Default::default() };
     kubernetes::check_source_of_tools()?;
+    announce()?;
     phase("format", format)?;
     let lab = beside(|| phase("tools", tools), || phase("build", Lab::build))?;
     let checks = phase("the release", || kubernetes::Checks::prepare(Profile::Dev))?;
@@ -38,14 +40,33 @@ pub fn check() -> Result<()> {
     phase("tests", || cargo("test --locked").run())
 }
 
+fn needs() -> Vec<install::Need> {
+    [lab::TOOLS, guest::TOOLS, kubernetes::TOOLS, bpf::TOOLS, TOOLS].concat()
+}
+
+fn announce() -> Result<()> {
+    let packages = install::missing(&needs())?;
+    if !packages.is_empty() {
+        eprintln!("This will install, with apt-get: {}", packages.join(" "));
+    }
+    eprintln!(
+        "Unless they are there already, it puts these in {}, and installs none of them: Debian's \
+         kernels, firewalls, container engines, Open vSwitch, haproxy, Prometheus and systemd; \
+         conda-forge's Kubernetes, CoreDNS and actionlint; bpf-linker, and the source of Rust's library",
+        paths::cache().display()
+    );
+    Ok(())
+}
+
 /// What the build does not need, and mostly has to be downloaded.
 fn tools() -> Result<()> {
-    install::packages(&[lab::TOOLS, guest::TOOLS, kubernetes::TOOLS, TOOLS].concat())?;
+    install::packages(&needs())?;
     Series::ALL.into_iter().try_for_each(|series| Guest::new(series).prepare())?;
     lab::firewalls()?;
     lab::datapaths()?;
     lab::servers(&[])?;
     kubernetes::prometheus()?;
+    actionlint()?;
     bpf::Toolchain::install().map(drop)
 }
 
@@ -56,6 +77,9 @@ fn sources_and_packages(lab: &Lab) -> Result<()> {
     phase("BPF objects", || bpf::check().and_then(|()| bpf::clippy()))?;
     phase("the report's script", script)?;
     phase("the files in deploy/", kubernetes::check_deployment)?;
+    phase("the release workflow", || {
+        command(actionlint()?).arg(".github/workflows/release.yml").run()
+    })?;
     phase("clippy", clippy)?;
     phase("unit and property tests", unit_tests)?;
     phase("licences and installs", || {
@@ -94,6 +118,14 @@ fn format() -> Result<()> {
     (bpf::CRATES.iter()).try_for_each(|bpf| {
         cargo(&format!("fmt --check --manifest-path {}/Cargo.toml", bpf.folder)).run()
     })
+}
+
+fn actionlint() -> Result<PathBuf> {
+    let prefix = paths::cache().join("actionlint");
+    if !prefix.join("bin/actionlint").exists() {
+        install::from_conda_forge(&prefix, &["actionlint"])?;
+    }
+    Ok(prefix.join("bin/actionlint"))
 }
 
 fn script() -> Result<()> {

@@ -12,16 +12,18 @@ pub enum Protocol {
     Tcp,
     Udp,
     Icmp,
+    Sctp,
 }
 
 impl Protocol {
-    pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Icmp];
+    pub const ALL: [Self; 4] = [Self::Tcp, Self::Udp, Self::Icmp, Self::Sctp];
 
     pub fn from_number(number: u8) -> Option<Self> {
         match number {
             6 => Some(Self::Tcp),
             17 => Some(Self::Udp),
             1 | 58 => Some(Self::Icmp),
+            132 => Some(Self::Sctp),
             _ => None,
         }
     }
@@ -32,6 +34,7 @@ impl Protocol {
             Self::Udp => 17,
             Self::Icmp if ipv6 => 58,
             Self::Icmp => 1,
+            Self::Sctp => 132,
         }
     }
 
@@ -40,6 +43,7 @@ impl Protocol {
             Self::Tcp => "tcp",
             Self::Udp => "udp",
             Self::Icmp => "icmp",
+            Self::Sctp => "sctp",
         }
     }
 }

@@ -34,7 +34,7 @@ pub fn connections(client: SocketAddr) -> io::Result<IpvsConnections> {
 fn connection(line: &str) -> Option<(SocketAddr, IpvsConnection)> {
     let words: Vec<_> = line.split_whitespace().collect();
     let end = |at: usize| Some(SocketAddr::new(ip(words.get(at)?)?, port(words.get(at + 1)?)?));
-    let protocol = if *words.first()? == "TCP" { Protocol::Tcp } else { Protocol::Udp };
+    let protocol = protocol(words.first()?)?;
     let state = (*words.get(7)?).into();
     Some((end(1)?, IpvsConnection { protocol, service: end(3)?, server: end(5)?, state }))
 }
@@ -69,13 +69,13 @@ fn parse(table: &str) -> Vec<ServicePort> {
     services
 }
 
+fn protocol(word: &str) -> Option<Protocol> {
+    Protocol::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(word))
+}
+
 fn virtual_service(line: &str) -> Option<ServicePort> {
     let mut words = line.split_whitespace();
-    let protocol = match words.next()? {
-        "TCP" => Protocol::Tcp,
-        "UDP" => Protocol::Udp,
-        _ => return None,
-    };
+    let protocol = protocol(words.next()?)?;
     let (address, scheduler) = (socket_address(words.next()?)?, words.next().map(String::from));
     Some(ServicePort {
         name: None,

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::rig::{Action, Rig};
-use super::{SELECTIONS, megabytes};
+use super::megabytes;
+use super::rig::{Action, DNS_PORT, Rig};
 
 const PODS: u8 = 250;
 const STARTS: usize = 5;
@@ -18,14 +18,14 @@ const SHORT_RUN: Duration = Duration::from_secs(3);
 pub fn run(svctrace: &Path) -> Result<()> {
     let mut rig = Rig::new()?;
     rig.grow_to(PODS)?;
-    let flat_out = || rig.with_lookups(|lookup| load(lookup, u32::MAX, SHORT_RUN));
+    let flat_out = || rig.with_new_flows(DNS_PORT, |lookup| load(lookup, u32::MAX, SHORT_RUN));
     println!("\nWith {PODS} pods. Load average: {}", fs::read_to_string("/proc/loadavg")?.trim());
     println!("no tracer: {:.0} exchanges a second flat out", flat_out()?);
     let tcpdump = rig.tcpdump()?;
     println!("tcpdump: {:.0} exchanges a second flat out", flat_out()?);
     drop(tcpdump);
-    for (name, selection) in SELECTIONS {
-        let start = || rig.svctrace(svctrace, selection);
+    for name in ["trace --port 53", "trace"] {
+        let start = || rig.svctrace(svctrace, name);
         let (mut ready, mut exit) = (Vec::new(), Vec::new());
         for _ in 0..STARTS {
             let began = Instant::now();
@@ -38,8 +38,9 @@ pub fn run(svctrace: &Path) -> Result<()> {
         println!("{name}:\n  ready after {:.2?}, exits after {:.2?}", median(ready), median(exit));
 
         let tracer = start()?;
+        println!("  idle: {} MB", megabytes(&tracer)?);
         for span in [SHORT_RUN, 9 * SHORT_RUN] {
-            let rate = rig.with_lookups(|lookup| load(lookup, RATE, span))?;
+            let rate = rig.with_new_flows(DNS_PORT, |lookup| load(lookup, RATE, span))?;
             let megabytes = megabytes(&tracer)?;
             println!("  {span:?} at {rate:.0} exchanges a second: {megabytes} MB");
         }

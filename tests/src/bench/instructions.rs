@@ -8,25 +8,27 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::SELECTIONS;
-use super::rig::{Action, Rig};
+use super::rig::{Action, DNS_PORT, OTHER_PORT, Rig};
 use crate::feature::Feature;
 use crate::stage::Process;
 
-/// With few pods their veths have tc programs; with more, the tracepoints cover them.
-const POD_COUNTS: [u8; 2] = [2, 12];
-const WARM_UP: u32 = 100;
-const LOOKUPS: u32 = 500;
+const WARM_UP: u32 = 50;
+const NEW_FLOWS: u32 = 400;
 /// Lets a tracer on the same processor keep up.
-const BETWEEN_LOOKUPS: Duration = Duration::from_millis(4);
+const BETWEEN_FLOWS: Duration = Duration::from_millis(4);
 /// Long enough for a tracer to finish with all that came before.
 const AFTERMATH: Duration = Duration::from_secs(6);
 
-struct Costs {
-    round_trip: f64,
-    bulk: f64,
-    lookup: f64,
-}
+const LOADS: [&str; 6] = [
+    "Unrelated round trip",
+    "Bulk TCP, 32 kB",
+    "Request on an open connection",
+    "New UDP flow",
+    "Short TCP connection",
+    "DNS exchange",
+];
+
+const SELECTED: &str = "trace --port 53";
 
 pub fn run(svctrace: &Path) -> Result<()> {
     ensure!(
@@ -36,55 +38,76 @@ pub fn run(svctrace: &Path) -> Result<()> {
     // Or fetching its pages from outside the guest would count as its work.
     fs::read(svctrace)?;
     let mut rig = Rig::new()?;
-    for pods in POD_COUNTS {
-        rig.grow_to(pods)?;
-        println!(
-            "\n| Instructions, {pods} pods | To attach | Unrelated round trip | Bulk TCP, 32 kB | Traced DNS exchange |"
-        );
-        println!("|---|---|---|---|---|");
-        let bare = Costs::measure(&rig)?;
-        println!(
-            "| no tracer | | {:.0} | {:.0} | {:.0} |",
-            bare.round_trip, bare.bulk, bare.lookup
-        );
-        let row = |name: &str, tracer: &Process| {
-            let (attach, costs) = (spent_by(tracer)? / 1_000_000, Costs::measure(&rig)?);
-            println!(
-                "| {name} | {attach} million | {:.2}× | {:.2}× | {:.2}× |",
-                costs.round_trip / bare.round_trip,
-                costs.bulk / bare.bulk,
-                costs.lookup / bare.lookup
-            );
-            anyhow::Ok(())
-        };
-        row("tcpdump -i any port 53", &rig.tcpdump()?)?;
-        for (name, selection) in SELECTIONS {
-            let tracer = rig.svctrace(svctrace, selection)?;
-            row(name, &tracer)?;
-            let totals = rig.totals(tracer)?;
-            let flows: u32 = totals.split(' ').next().unwrap_or_default().parse().unwrap_or(0);
-            let is_whole = flows >= LOOKUPS && totals.contains("No events lost");
-            ensure!(is_whole, "svctrace did not do all the work: {totals}");
-        }
+    println!("| Node | Tracer | To attach, millions | {} |", LOADS.join(" | "));
+    println!("|---|---|---|{}", "---|".repeat(LOADS.len()));
+    let measure = |rig: &Rig, node: &str, commands: &[&str]| compare(rig, svctrace, node, commands);
+    // With few pods their veths have tc programs; with more, the tracepoints cover them.
+    rig.grow_to(2)?;
+    measure(&rig, "2 pods", &[SELECTED, "trace", "watch"])?;
+    rig.grow_to(10)?;
+    measure(&rig, "10 pods", &[SELECTED])?;
+    for count in [100, 1000, 10_000] {
+        rig.have_services(count)?;
+        measure(&rig, &format!("10 pods, {count} Services"), &[SELECTED])?;
+    }
+    rig.have_services(0)?;
+    rig.grow_to(250)?;
+    measure(&rig, "250 pods", &[SELECTED])?;
+    rig.balance_at_the_socket()?;
+    measure(&rig, "250 pods, DNS balanced at the socket", &[SELECTED])
+}
+
+fn compare(rig: &Rig, svctrace: &Path, node: &str, commands: &[&str]) -> Result<()> {
+    let bare = costs(rig)?;
+    println!(
+        "| {node} | none, in instructions | | {} |",
+        bare.map(|it| format!("{it:.0}")).join(" | ")
+    );
+    let row = |name: &str, tracer: &Process| {
+        let (attach, costs) = (spent_by(tracer)? / 1_000_000, costs(rig)?);
+        let ratios = costs.iter().zip(bare).map(|(cost, bare)| format!("{:.2}×", cost / bare));
+        println!("| | `{name}` | {attach} | {} |", Vec::from_iter(ratios).join(" | "));
+        anyhow::Ok(())
+    };
+    row("tcpdump", &rig.tcpdump()?)?;
+    for command in commands {
+        let tracer = rig.svctrace(svctrace, command)?;
+        row(command, &tracer)?;
+        let totals = rig.totals(tracer)?;
+        let flows: u32 = totals.split(' ').next().unwrap_or_default().parse().unwrap_or(0);
+        let is_whole = flows >= NEW_FLOWS && totals.contains("No events lost");
+        ensure!(is_whole, "svctrace did not do all the work: {totals}");
     }
     Ok(())
 }
 
-impl Costs {
-    fn measure(rig: &Rig) -> Result<Self> {
-        rig.stage.apply(&rig.node.run("conntrack --flush"))?;
-        rig.with_lookups(|lookup| (0..WARM_UP).try_for_each(|_| lookup()))?;
-        sleep(AFTERMATH);
-        let round_trip = rig.with_round_trips(|action| mean(action, 3000))?;
-        let bulk = rig.with_bulk(|action| mean(action, 500))?;
-        sleep(AFTERMATH);
-        let idle = spent_on(|| Ok(()), BETWEEN_LOOKUPS * LOOKUPS + AFTERMATH)?;
-        let busy = rig.with_lookups(|lookup| {
-            let all = || (0..LOOKUPS).try_for_each(|_| lookup().map(|()| sleep(BETWEEN_LOOKUPS)));
-            spent_on(all, AFTERMATH)
-        })?;
-        Ok(Self { round_trip, bulk, lookup: (busy - idle) / f64::from(LOOKUPS) })
-    }
+/// One for each of [`LOADS`].
+fn costs(rig: &Rig) -> Result<[f64; 6]> {
+    rig.stage.apply(&rig.node.run("conntrack --flush"))?;
+    let warm_up = |action: &Action| (0..WARM_UP).try_for_each(|_| action());
+    rig.with_new_flows(DNS_PORT, warm_up)?;
+    rig.with_new_flows(OTHER_PORT, warm_up)?;
+    rig.with_connections(warm_up)?;
+    sleep(AFTERMATH);
+    let round_trip = rig.with_round_trips(|action| mean(action, 3000))?;
+    let bulk = rig.with_stream(32 << 10, 0, |action| mean(action, 500))?;
+    let request = rig.with_stream(100, 500, |action| mean(action, 1000))?;
+    sleep(AFTERMATH);
+    let idle = spent_on(|| Ok(()), BETWEEN_FLOWS * NEW_FLOWS + AFTERMATH)?;
+    let with_aftermath = |action: &Action| {
+        let all = || (0..NEW_FLOWS).try_for_each(|_| action().map(|()| sleep(BETWEEN_FLOWS)));
+        Ok((spent_on(all, AFTERMATH)? - idle) / f64::from(NEW_FLOWS))
+    };
+    let new_flow = rig.with_new_flows(OTHER_PORT, with_aftermath)?;
+    let connection = rig.with_connections(with_aftermath)?;
+    Ok([
+        round_trip,
+        bulk,
+        request,
+        new_flow,
+        connection,
+        rig.with_new_flows(DNS_PORT, with_aftermath)?,
+    ])
 }
 
 /// The processor is never idle meanwhile, so the time that passes is all that was done.

@@ -28,10 +28,6 @@ impl Bench {
     }
 }
 
-/// The ways to run svctrace that are measured. Each also writes a recording.
-const SELECTIONS: [(&str, &[&str]); 2] =
-    [("svctrace --port 53", &["--port", "53"]), ("svctrace, no selector", &[])];
-
 /// The heap and stacks, the BPF maps and programs, and the whole executable.
 pub fn megabytes(tracer: &Process) -> Result<u64> {
     let folder = Path::new("/proc").join(tracer.id().to_string());

@@ -10,6 +10,7 @@ pub enum Protocol {
     Udp,
     Tcp,
     Icmp,
+    Sctp,
 }
 
 #[derive(Clone)]
@@ -69,6 +70,7 @@ impl fmt::Display for Protocol {
             Self::Udp => "udp",
             Self::Tcp => "tcp",
             Self::Icmp => "icmp",
+            Self::Sctp => "sctp",
         })
     }
 }

@@ -40,6 +40,7 @@ mod recording;
 mod reply;
 mod resolver;
 mod routing;
+mod sctp;
 mod service;
 mod slowness;
 mod surroundings;
@@ -119,6 +120,7 @@ pub fn all() -> Vec<Scenario> {
         wireguard::add,
         ipsec::add,
         functions::add,
+        sctp::add,
     ];
     for family in families {
         family(&mut all);

@@ -414,6 +414,7 @@ pub const fn protocol_bit(number: u8) -> u32 {
         6 => 1,
         17 => 2,
         1 | 58 => 4,
+        132 => 8,
         _ => 0,
     }
 }

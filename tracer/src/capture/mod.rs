@@ -387,6 +387,9 @@ fn load(
     if census.has_socket_programs {
         loader.map_max_entries("BALANCED", BALANCED_SOCKETS);
     }
+    if settings.host_count | settings.port_count == 0 {
+        loader.map_max_entries("WATCHED", 1);
+    }
     loader
         .btf(None)
         .verifier_log_level(VerifierLogLevel::DEBUG)

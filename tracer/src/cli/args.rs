@@ -165,8 +165,9 @@ fn protocol(text: &str) -> Result<Protocol, &'static str> {
     match &*text.to_ascii_lowercase() {
         "tcp" => Ok(Protocol::Tcp),
         "udp" => Ok(Protocol::Udp),
+        "sctp" => Ok(Protocol::Sctp),
         "icmp" | "icmp6" | "icmpv6" | "ping" => Ok(Protocol::Icmp),
-        _ => Err("give tcp, udp or icmp"),
+        _ => Err("give tcp, udp, sctp or icmp"),
     }
 }
 

@@ -322,7 +322,7 @@ impl Session {
 
     fn why_no_flows(&self) -> &'static str {
         match (self.observations, self.has_selector) {
-            (0, _) if self.is_replay => "The input holds no TCP, UDP or ping packet.",
+            (0, _) if self.is_replay => "The input holds no TCP, UDP, SCTP or ping packet.",
             (_, true) if self.is_replay => {
                 "Nothing matched the selectors, of which different ones must all hold. With none \
                  given, those of the recording apply."

@@ -156,6 +156,7 @@ fn rule(payload: &[u8]) -> RoutingRule {
     let protocol = attributes.u8(FRA_IP_PROTO).map(|number| match number {
         6 => "tcp".into(),
         17 => "udp".into(),
+        132 => "sctp".into(),
         other => other.to_string(),
     });
     let conditions = [

@@ -118,7 +118,7 @@ impl Sender {
                     _ => Ok(Outcome::Failed("proxy hung up".into())),
                 }
             }
-            Protocol::Tcp => Ok(Outcome::Answered),
+            Protocol::Tcp | Protocol::Sctp => Ok(Outcome::Answered),
             Protocol::Icmp => channel.ping(to.ip()).map(|()| Outcome::Answered),
             Protocol::Udp => match channel.send(b"\n").and_then(|()| channel.receive()) {
                 Err(error) if error.kind() == ErrorKind::TimedOut => Ok(Outcome::Sent),

@@ -32,6 +32,8 @@ impl Channel {
         let kind = match protocol {
             Protocol::Tcp => Type::STREAM,
             Protocol::Udp => Type::DGRAM,
+            // Such a socket would load the kernel's module.
+            Protocol::Sctp => return Err(io::ErrorKind::Unsupported.into()),
             Protocol::Icmp => Type::from(SockType::Raw as i32),
         };
         let number = i32::from(protocol.number(to.is_ipv6()));

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::command::Run;
 use crate::paths;
-pub use toolchain::{Toolchain, library};
+pub use toolchain::{TOOLS, Toolchain, library};
 
 const TARGET: &str = "bpfel-unknown-none";
 

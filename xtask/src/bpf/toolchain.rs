@@ -15,6 +15,13 @@ const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
 const LLVM_STRIP: &str = "/usr/lib/llvm-22/bin/llvm-strip";
 const LIBRARY_IN_SYSROOT: &str = "lib/rustlib/src/rust/library";
 
+/// The last two are for building bpf-linker.
+pub const TOOLS: &[install::Need] = &[
+    (LLVM_STRIP, "llvm-22"),
+    ("/usr/lib/llvm-22/lib/libLLVMCore.a", "llvm-22-dev"),
+    ("/usr/lib/llvm-22/lib/libPolly.a", "libpolly-22-dev"),
+];
+
 pub struct Toolchain {
     /// Set when the default compiler is not the pinned one.
     rustup_toolchain: Option<&'static str>,
@@ -26,7 +33,7 @@ pub struct Toolchain {
 impl Toolchain {
     pub fn install() -> Result<Self> {
         let rustup_toolchain = compiler()?;
-        install::packages(&[(LLVM_STRIP, "llvm-22")])?;
+        install::packages(&TOOLS[..1])?;
         Ok(Self { rustup_toolchain, library: library(rustup_toolchain)?, linker_folder: linker()? })
     }
 
@@ -100,10 +107,7 @@ fn linker() -> Result<PathBuf> {
     if let Some(folder) = found.as_deref().and_then(Path::parent) {
         return Ok(folder.to_owned());
     }
-    install::packages(&[
-        ("/usr/lib/llvm-22/lib/libLLVMCore.a", "llvm-22-dev"),
-        ("/usr/lib/llvm-22/lib/libPolly.a", "libpolly-22-dev"),
-    ])?;
+    install::packages(TOOLS)?;
     eprintln!("Building bpf-linker {BPF_LINKER}");
     command("cargo")
         .env("PATH", paths::search_path(&[LLVM_BIN.into()]))

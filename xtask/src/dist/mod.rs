@@ -3,6 +3,7 @@
 pub mod archive;
 pub mod binary;
 pub mod installs;
+mod krew;
 pub mod licences;
 
 use std::fs;
@@ -26,10 +27,20 @@ pub struct Dist {
     pub checksums: PathBuf,
 }
 
-/// With `boot`, the binary is then tried in a guest.
-pub fn release(profile: Profile, arch: Arch, boot: bool) -> Result<()> {
+/// With `boot`, the binary is then tried in a guest. `url` is where the files will be published.
+pub fn release(profile: Profile, arch: Arch, boot: bool, url: Option<&str>) -> Result<()> {
     licences::check()?;
-    let Dist { tarball, image, checksums } = build(profile, arch, &paths::target().join("dist"))?;
+    let folder = paths::target().join("dist");
+    let Dist { tarball, image, checksums } = build(profile, arch, &folder)?;
+    if let Some(url) = url {
+        let binary = Content::Program(fs::read(binary::build(profile, arch)?)?);
+        krew::write(
+            &folder,
+            arch,
+            &[vec![("svctrace".into(), binary)], licence_files()?].concat(),
+            url,
+        )?;
+    }
     [tarball, image, checksums].iter().for_each(|path| println!("{}", path.display()));
     if boot { bare::check(&binary::build(profile, arch)?, arch) } else { Ok(()) }
 }
@@ -41,8 +52,7 @@ pub fn build(profile: Profile, arch: Arch, folder: &Path) -> Result<Dist> {
     let printed = |args: &[&str]| {
         anyhow::Ok(Content::File((command(&runnable).args(args).read()? + "\n").into_bytes()))
     };
-    let mut licences = checkout_files("", "LICENSE")?;
-    licences.push(("THIRD-PARTY-LICENSES".into(), Content::File(licences::notices()?.into())));
+    let licences = licence_files()?;
     let name = format!("svctrace-{VERSION}-linux-{}", arch.name());
     let own = [
         ("svctrace", binary.clone()),
@@ -88,6 +98,11 @@ pub fn build(profile: Profile, arch: Arch, folder: &Path) -> Result<Dist> {
     let checksums = folder.join(format!("{name}.sha256"));
     fs::write(&checksums, sums)?;
     Ok(Dist { tarball, image, checksums })
+}
+
+fn licence_files() -> Result<Files> {
+    let others = ("THIRD-PARTY-LICENSES".into(), Content::File(licences::notices()?.into()));
+    Ok([checkout_files("", "LICENSE")?, vec![others]].concat())
 }
 
 /// The files in one folder of the checkout whose names start so.

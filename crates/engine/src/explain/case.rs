@@ -151,7 +151,9 @@ impl<'a> Case<'a> {
         ask!(self, place, Service { netns: place.netns, protocol: self.flow.protocol, address })
     }
 
+    /// Those of SCTP are not read.
     pub fn sockets(&self, place: Place, port: u16) -> Option<&'a [Socket]> {
+        (self.flow.protocol != Protocol::Sctp).then_some(())?;
         ask!(self, place, Sockets { netns: place.netns, port }).map(Vec::as_slice)
     }
 
@@ -179,7 +181,7 @@ impl<'a> Case<'a> {
 
     /// The packet opens its flow, or repeats the opening.
     pub fn is_opening(&self) -> bool {
-        self.is_request() && self.trip.tcp().is_none_or(|tcp| tcp.is_opening())
+        self.is_request() && self.trip.can_open()
     }
 
     /// The device through which the packet came into the sighting's namespace.

@@ -1,5 +1,6 @@
 //! A little about each recent flow, for the causes that show only across flows.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
 use std::net::{IpAddr, SocketAddr};
@@ -115,12 +116,10 @@ fn ends_hash(flow: &Flow) -> u64 {
 }
 
 pub fn question_hash(flow: &Flow) -> Option<u64> {
-    flow.question.as_ref().map(|it| {
-        foldhash::quality::FixedState::default().hash_one((
-            compact_str::CompactString::from(&it.name).to_ascii_lowercase(),
-            it.record_type,
-        ))
-    })
+    let Question { name, record_type } = flow.question.as_ref()?;
+    let has_capitals = name.bytes().fold(false, |found, it| found | it.is_ascii_uppercase());
+    let name = if has_capitals { Cow::Owned(name.to_ascii_lowercase()) } else { name.into() };
+    Some(foldhash::quality::FixedState::default().hash_one((name, record_type)))
 }
 
 const MOST_OPAQUE_DROPS: usize = 256;

@@ -14,7 +14,7 @@ use crate::track::flow::Flow;
 use crate::track::sighting::Sighting;
 use crate::track::trip::{Role, Trip};
 use events::observation::{ChecksumState, ConntrackState, Tracking};
-use events::packet::{Body, Seal, Tcp, rcode_name};
+use events::packet::{Body, Chunk, Seal, Tcp, rcode_name};
 use events::rule::Action;
 use events::talk::Http;
 use events::{Event, Tuple};
@@ -298,6 +298,7 @@ fn content(trip: &Trip) -> String {
         }
         Body::Udp(Some(_)) => String::new(),
         Body::Udp(None) => format!("{} bytes", at.packet.payload_length),
+        Body::Sctp(sctp) => sctp.chunk.map_or("", Chunk::name).into(),
         Body::Echo { sequence, .. } => format!("echo {sequence}"),
         Body::IcmpError(error) => {
             format!("{}, about the {}", error.kind.describe(), trip.role.name())

@@ -1,11 +1,11 @@
-//! DNS over UDP, other UDP, and ping.
+//! DNS over UDP, other UDP, and ping. SCTP goes by the same rules, but for its handshake.
 
 use std::time::Duration;
 
 use super::{
     AMBIGUOUS, BEGAN_BEFORE, Clock, EARLY, FELT, ONE_WAY, Outcome, Wait, defect, trouble_of,
 };
-use super::{Break, BreakKind};
+use super::{Break, BreakKind, sctp};
 use crate::locate::reply::{ClientSide, Source};
 use crate::report::Verdict;
 use crate::track::flow::Flow;
@@ -33,7 +33,10 @@ pub fn is_usable(flow: &Flow, side: &ClientSide, reply: &Trip) -> bool {
     if is_unwanted(flow, side, reply) {
         return lateness(flow, reply) < FELT;
     }
-    defect(flow, Some(side), reply).is_none() && side.has_arrived(reply) && !is_partial(flow, reply)
+    defect(flow, Some(side), reply).is_none()
+        && side.has_arrived(reply)
+        && !is_partial(flow, reply)
+        && !sctp::is_abort(reply)
 }
 
 fn is_partial(flow: &Flow, reply: &Trip) -> bool {
@@ -100,6 +103,7 @@ pub fn judge(flow: &Flow, clock: Clock) -> Outcome {
     let mut outcome = match flow.protocol {
         Protocol::Udp if flow.is_dns => question(flow, &side, &waits, clock),
         Protocol::Udp => conversation(flow, &side, &waits, clock),
+        Protocol::Sctp => sctp::judge(flow, &side, &waits, clock),
         _ => ping(flow, &side, &waits, clock),
     };
     if !flow.is_dns && outcome.verdict != Verdict::Failed {
@@ -120,7 +124,7 @@ pub fn judge(flow: &Flow, clock: Clock) -> Outcome {
 }
 
 /// As [`trouble_of`], but a reply that went astray is a better lead than its request.
-fn trouble(flow: &Flow, side: &ClientSide, request: usize, clock: Clock) -> Break {
+pub fn trouble(flow: &Flow, side: &ClientSide, request: usize, clock: Clock) -> Break {
     let found = trouble_of(flow, Some(side), request, clock);
     let mut later = flow.trips.iter().enumerate().skip(request);
     let lead = |(trip, reply): (usize, &Trip)| match reply {
@@ -212,7 +216,7 @@ fn is_path_discovery(flow: &Flow, at: usize) -> bool {
 }
 
 /// Silence alone is no failure here, since much UDP is one-way.
-fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Outcome {
+pub fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) -> Outcome {
     let mut stuck: [Option<Break>; 2] = [None, None];
     let (mut felt, mut was_delivered) = (None, false);
     for (at, trip) in flow.trips.iter().enumerate().filter(|(_, trip)| clock.has_settled(trip)) {
@@ -224,7 +228,7 @@ fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock) ->
             {
                 slot.get_or_insert(Break::refused(about, at));
             }
-        } else if trip.is_continuation() || is_unwanted(flow, side, trip) {
+        } else if trip.is_continuation() || sctp::is_abort(trip) || is_unwanted(flow, side, trip) {
         } else if let Some(kind) = sure_defect(flow, side, trip, waits[at]) {
             slot.get_or_insert(Break::new(at, kind));
         } else if got_through(trip, waits[at], side) {

@@ -8,6 +8,7 @@ mod datagrams;
 pub mod ending;
 mod excuses;
 pub mod reply;
+mod sctp;
 mod silence;
 mod tcp;
 

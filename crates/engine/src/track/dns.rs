@@ -9,6 +9,10 @@ pub fn message(sighting: &Sighting) -> Option<&[u8]> {
     sighting.packet.dns().and_then(|_| sighting.seen.bytes.get(sighting.packet.payload_offset..))
 }
 
+pub fn question_bytes(sighting: &Sighting) -> Option<&[u8]> {
+    message(sighting).and_then(Question::bytes)
+}
+
 pub fn question(sighting: &Sighting) -> Option<Question> {
     message(sighting).and_then(Question::parse)
 }

@@ -129,7 +129,7 @@ impl Flow {
 
     /// The trace saw how the flow began.
     pub fn has_opening(&self) -> bool {
-        self.trips[0].is(Role::Request) && self.trips[0].tcp().is_none_or(|tcp| tcp.is_opening())
+        self.trips[0].is(Role::Request) && self.trips[0].can_open()
     }
 
     pub fn is_no_answer(&self, trip: &Trip) -> bool {
@@ -154,6 +154,8 @@ impl Flow {
                     !dns.is_response
                         || ids.clone().all(|id| id.is_some_and(|id| id != dns.id))
                         || dns.record_type != 0
+                            && super::dns::question_bytes(reply)
+                                != super::dns::question_bytes(self.origin())
                             && super::dns::question(reply)
                                 .zip(self.question.as_ref())
                                 .is_some_and(is_other)
@@ -169,8 +171,11 @@ impl Flow {
 
     /// How often the opening request was sent again.
     pub fn retries(&self) -> u32 {
-        let is_opening = |trip: &&Trip| trip.tcp().map_or(self.is_dns, |tcp| tcp.is_opening());
-        self.trips_of(Role::Request).filter(is_opening).count().saturating_sub(1) as u32
+        let is_repeated = self.is_dns || matches!(self.protocol, Protocol::Tcp | Protocol::Sctp);
+        self.trips_of(Role::Request)
+            .filter(|trip| is_repeated && trip.can_open())
+            .count()
+            .saturating_sub(1) as u32
     }
 
     /// The client's first FIN or reset.

@@ -137,5 +137,5 @@ fn hosts(at: &Sighting) -> (IpAddr, IpAddr) {
 pub fn has_broadcast_address(at: &Sighting) -> bool {
     let ends_subnet =
         matches!(at.tuple().dst.ip(), IpAddr::V4(ip) if ip.to_bits().trailing_ones() >= 2);
-    ends_subnet && at.packet.protocol != Protocol::Tcp
+    ends_subnet && matches!(at.packet.protocol, Protocol::Udp | Protocol::Icmp)
 }

@@ -29,8 +29,10 @@ impl Rewrite<'_> {
 
 impl Trip {
     pub fn rewrites(&self) -> impl Iterator<Item = Rewrite<'_>> {
-        let pairs =
-            self.path().zip(self.path().skip(1)).map(|(before, after)| Rewrite { before, after });
+        let mut last = None;
+        let pairs = self
+            .path()
+            .filter_map(move |after| Some(Rewrite { before: last.replace(after)?, after }));
         pairs.filter(|&Rewrite { before, after }| {
             let translates = |at: &Sighting| {
                 matches!(at.seen.event, Event::IpvsSchedule | Event::IpvsForward(_))
@@ -38,7 +40,8 @@ impl Trip {
                         .conntrack()
                         .is_some_and(|it| it.translates_destination() || it.translates_source())
             };
-            before.tuple() != after.tuple()
+            !std::sync::Arc::ptr_eq(&before.packet, &after.packet)
+                && before.tuple() != after.tuple()
                 && (before.is_receive() || before.is_transmit())
                 && before.node == after.node
                 && self.is(self.role)

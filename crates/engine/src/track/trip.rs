@@ -3,7 +3,7 @@
 use events::datapath::Reading;
 use events::kernel::DropReason;
 use events::observation::Drop;
-use events::packet::{Body, IcmpError, Tcp};
+use events::packet::{Body, Chunk, IcmpError, Tcp};
 use events::talk::{Http, Opening, Talk};
 use events::{Event, Timestamp};
 
@@ -112,6 +112,15 @@ impl Trip {
 
     pub fn tcp(&self) -> Option<&Tcp> {
         self.first().packet.tcp()
+    }
+
+    pub fn chunk(&self) -> Option<Chunk> {
+        self.first().packet.chunk()
+    }
+
+    /// It is not from the middle of a connection.
+    pub fn can_open(&self) -> bool {
+        self.tcp().is_none_or(Tcp::is_opening) && self.chunk().is_none_or(|it| it == Chunk::INIT)
     }
 
     pub fn http(&self) -> Option<&Http> {

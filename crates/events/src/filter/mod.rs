@@ -28,6 +28,7 @@ pub enum Family {
     Ip6,
     Tcp,
     Udp,
+    Sctp,
     Icmp,
     Icmp6,
 }
@@ -57,11 +58,12 @@ pub struct Form {
 }
 
 impl Family {
-    const NAMES: [(&str, Self); 6] = [
+    const NAMES: [(&str, Self); 7] = [
         ("ip", Self::Ip),
         ("ip6", Self::Ip6),
         ("tcp", Self::Tcp),
         ("udp", Self::Udp),
+        ("sctp", Self::Sctp),
         ("icmp", Self::Icmp),
         ("icmp6", Self::Icmp6),
     ];
@@ -71,6 +73,7 @@ impl Family {
             Self::Ip | Self::Ip6 => None,
             Self::Tcp => Some(Protocol::Tcp),
             Self::Udp => Some(Protocol::Udp),
+            Self::Sctp => Some(Protocol::Sctp),
             Self::Icmp | Self::Icmp6 => Some(Protocol::Icmp),
         }
     }
@@ -79,7 +82,7 @@ impl Family {
         let has_version = match self {
             Self::Ip | Self::Icmp => form.tuple.src.is_ipv4(),
             Self::Ip6 | Self::Icmp6 => form.tuple.src.is_ipv6(),
-            Self::Tcp | Self::Udp => true,
+            Self::Tcp | Self::Udp | Self::Sctp => true,
         };
         has_version && self.protocol().is_none_or(|own| form.protocol == Some(own))
     }
@@ -87,7 +90,7 @@ impl Family {
 
 impl Value {
     fn is_at(&self, end: End, form: &Form) -> bool {
-        let has_ports = matches!(form.protocol, Some(Protocol::Tcp | Protocol::Udp));
+        let has_ports = form.protocol.is_some_and(|it| it != Protocol::Icmp);
         let holds = |at: SocketAddr| match self {
             Self::Net(net) => net.contains(&at.ip()),
             Self::Ports(ports) => has_ports && ports.contains(&at.port()),

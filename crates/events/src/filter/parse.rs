@@ -11,7 +11,7 @@ use crate::text::printable;
 
 const MOST_TESTS: usize = 256;
 const DEEPEST: usize = 64;
-const KNOWN: &str = "a filter has host, net, port, portrange, src, dst, tcp, udp, icmp, icmp6, ip, ip6, and, or and not";
+const KNOWN: &str = "a filter has host, net, port, portrange, src, dst, tcp, udp, sctp, icmp, icmp6, ip, ip6, and, or and not";
 const PORT_NAMES: [(&str, u16); 5] =
     [("ssh", 22), ("domain", 53), ("http", 80), ("ntp", 123), ("https", 443)];
 

@@ -3,6 +3,7 @@
 mod checksum;
 mod dns;
 mod parse;
+mod sctp;
 mod seal;
 
 use std::hash::{BuildHasher, Hash};
@@ -11,6 +12,7 @@ use std::net::IpAddr;
 pub use checksum::{Checksum, verify_checksums};
 pub use dns::{DNS_PORT, Dns, Question, Records, rcode_name};
 pub use parse::opens_request;
+pub use sctp::{Chunk, Sctp};
 pub use seal::Seal;
 pub(crate) use {
     checksum::Field,
@@ -54,6 +56,7 @@ pub struct Fragment {
 pub enum Body {
     Tcp(Tcp),
     Udp(Option<Dns>),
+    Sctp(Sctp),
     Echo {
         reply: bool,
         sequence: u16,
@@ -200,6 +203,14 @@ impl Packet {
         }
     }
 
+    /// The first of an SCTP packet.
+    pub fn chunk(&self) -> Option<Chunk> {
+        match &self.body {
+            Body::Sctp(sctp) => sctp.chunk,
+            _ => None,
+        }
+    }
+
     pub fn icmp_error(&self) -> Option<&IcmpError> {
         match &self.body {
             Body::IcmpError(error) => Some(error),
@@ -230,6 +241,7 @@ impl Packet {
             Body::Tcp(tcp) => hash((1u8, tcp.seq, tcp.ack, tcp.flags & (Tcp::SYN | Tcp::RST))),
             Body::Udp(Some(dns)) => hash((2u8, dns.key(), dns.is_response, self.payload_length)),
             Body::Udp(None) => hash((3u8, self.payload_length, self.flow_label)),
+            Body::Sctp(sctp) => hash((7u8, sctp, self.payload_length)),
             Body::Echo { reply, sequence } => hash((4u8, reply, sequence, self.flow_label)),
             Body::IcmpError(error) => hash((5u8, error.kind, error.quoted.id)),
             Body::Continuation => hash((6u8, self.fragment.map(|part| (part.id, part.offset)))),
@@ -241,7 +253,7 @@ impl Packet {
     /// packet without any help from the addresses.
     pub fn has_strong_fingerprint(&self) -> bool {
         match &self.body {
-            Body::Tcp(_) => true,
+            Body::Tcp(_) | Body::Sctp(_) => true,
             Body::Udp(Some(_)) => self.id != 0,
             _ => false,
         }

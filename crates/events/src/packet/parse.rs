@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use etherparse::{Ipv4HeaderSlice, Ipv6HeaderSlice, UdpHeaderSlice};
 
+use super::sctp::{self, Sctp};
 use super::seal::{ESP, Seal};
 use super::{Body, DNS_PORT, Dns, Fragment, IcmpError, IcmpKind, Packet, Tcp, Tunnel, TunnelKind};
 use crate::observation::{Ethernet, Mac};
@@ -103,7 +104,7 @@ impl Ip {
 }
 
 impl Packet {
-    /// `None` for anything but TCP, UDP, ESP, ping and ICMP errors, and for tunnels that carry such.
+    /// `None` for anything but TCP, UDP, SCTP, ESP, ping and ICMP errors, and for tunnels that carry such.
     pub fn parse(bytes: &[u8], whole_length: u32) -> Option<Self> {
         parse_at(bytes, 0, whole_length, 0, false)
     }
@@ -156,6 +157,10 @@ fn parse_at(all: &[u8], at: usize, whole: u32, depth: u8, quoted: bool) -> Optio
             let dns = find_dns(tuple, payload);
             seal = Seal::in_datagram(tuple, payload, length).filter(|_| dns.is_none());
             (tuple, UDP_HEADER, Body::Udp(dns))
+        }
+        Protocol::Sctp => {
+            let tuple = ip.tuple(u16_at(transport, 0)?, u16_at(transport, 2)?);
+            (tuple, sctp::KEPT, Body::Sctp(Sctp::parse(transport)?))
         }
         Protocol::Icmp => {
             let header: &[u8; 8] = transport.first_chunk()?;

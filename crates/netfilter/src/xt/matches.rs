@@ -44,6 +44,7 @@ impl Conditions<'_> {
         match (name, revision) {
             ("tcp", 0) => self.tcp(),
             ("udp", 0) => self.ports(info.u8(8)?),
+            ("sctp", 0) => self.sctp(),
             ("multiport", 1) => self.multiport(),
             ("conntrack", 2 | 3) => self.conntrack(revision),
             ("state", 0) => self.test(Test::any_bit(Field::State, info.u32(0)?.into(), false)),
@@ -95,6 +96,18 @@ impl Conditions<'_> {
             self.test(Test::masked(Field::TcpFlags, mask.into(), flags.into(), inverted & 4 != 0));
         }
         (option == 0).then_some(())
+    }
+
+    fn sctp(&mut self) -> Option<()> {
+        const CHUNK_TYPES: u32 = 4;
+        let (wanted, inverted) = (self.info.u32(284)?, self.info.u32(288)?);
+        for (bit, end, at) in [(1, End::Source, 4), (2, End::Destination, 0)] {
+            if wanted & bit != 0 {
+                let (low, high) = (self.info.u16(at)?.into(), self.info.u16(at + 2)?.into());
+                self.test(Test::range(Field::Port(end), low, high, inverted & bit != 0));
+            }
+        }
+        (wanted & CHUNK_TYPES == 0).then_some(())
     }
 
     fn multiport(&mut self) -> Option<()> {

@@ -3,7 +3,7 @@
 
 use super::ServicePort;
 use super::iptables::comment;
-use crate::plan::{Lab, Node, Protocol, Step};
+use crate::plan::{Lab, Node, Step};
 
 const DEVICE: &str = "kube-ipvs0";
 
@@ -58,7 +58,7 @@ pub fn sync(lab: &Lab, node: &Node, ports: &[ServicePort]) -> Step {
             sets +=
                 &format!("add {prefix}-LOOP-BACK {0},{protocol}:{1},{0}\n", pod.address, pod.port);
         }
-        let kind = if protocol == Protocol::Udp { "-u" } else { "-t" };
+        let kind = format!("--{protocol}-service");
         let node_port = service.node_port.map(|number| node.at(number));
         for target in std::iter::once(service.target()).chain(node_port) {
             servers += &format!("-A {kind} {target} -s rr\n");

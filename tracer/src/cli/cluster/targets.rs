@@ -79,7 +79,7 @@ pub fn arguments(selection: &Selection) -> Vec<String> {
     // With no selector, a backend's node would not name the far half of a Service's flow.
     add(
         "proto",
-        if protocols.is_empty() { texts(["tcp", "udp", "icmp"]) } else { texts(protocols) },
+        if protocols.is_empty() { texts(events::Protocol::ALL) } else { texts(protocols) },
     );
     add("dns-name", texts(dns_names));
     add("filter", texts(filter));

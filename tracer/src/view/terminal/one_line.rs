@@ -107,6 +107,7 @@ fn push_ends(text: &mut String, report: &Report, detail: Detail) {
         Protocol::Icmp => " ping",
         Protocol::Tcp => "/tcp",
         Protocol::Udp => "/udp",
+        Protocol::Sctp => "/sctp",
     };
     // Without translation, the backend is the target itself.
     let pod = report.backend_name.as_ref().filter(|_| report.backend.is_none());

@@ -200,7 +200,11 @@ fn stale(case: &Case) -> Option<Explanation> {
         let advice = "delete the entries that lead there; kube-proxy should have, so check its log";
         return Some(found.fix(advice).run([forget(case, place, Some(chosen))]));
     }
-    let flag = if case.flow.protocol == Protocol::Tcp { "-t" } else { "-u" };
+    let flag = match case.flow.protocol {
+        Protocol::Tcp => "-t",
+        Protocol::Sctp => "--sctp-service",
+        _ => "-u",
+    };
     let [target, server] =
         [target, chosen].map(|address| shell_word(&address.to_string()).into_owned());
     let is_draining = port.draining.contains(&chosen);

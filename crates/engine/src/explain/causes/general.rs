@@ -66,8 +66,8 @@ pub static REFUSED: Cause = Cause {
 fn refused(case: &Case) -> Option<Explanation> {
     let refusal = case.refused_by?;
     let (first, last) = (refusal.first(), case.last());
-    let how =
-        refusal.error().map_or("a TCP reset".into(), |it| format!("ICMP {}", it.kind.describe()));
+    let own = if refusal.chunk().is_some() { "an SCTP ABORT" } else { "a TCP reset" };
+    let how = refusal.error().map_or(own.into(), |it| format!("ICMP {}", it.kind.describe()));
     let sender = first.tuple().src.ip();
     let summary =
         format!("{} was refused with {how} from {sender}", case.packet(case.trip.first()));

@@ -39,6 +39,7 @@ fn trace_command(case: &Case, place: Place) -> Option<String> {
     let transport = match at.packet.body {
         Body::Tcp(tcp) => format!("tcp({ports}),tcp_flags({:#x})", tcp.flags),
         Body::Udp(_) => format!("udp({ports})"),
+        Body::Sctp(_) => format!("sctp({ports})"),
         Body::Echo { reply, .. } if ipv6 => {
             format!("icmpv6(type={},code=0)", 128 + u8::from(reply))
         }

@@ -61,7 +61,8 @@ fn by_hand(case: &Case, at: &Sighting, rule: &Rule, traffic: Traffic) -> Advice 
 fn ufw(rule: &Rule, traffic: Traffic) -> Advice {
     let passes = |part: &str| rule.path.iter().any(|chain| chain.contains(part));
     let is_users = passes("-user-");
-    if !traffic.is_for_port() || passes("-before-") && !is_users {
+    let has_words = traffic.is_for_port() && traffic.protocol != events::Protocol::Sctp;
+    if !has_words || passes("-before-") && !is_users {
         let file = if traffic.src.is_ipv6() { "before6.rules" } else { "before.rules" };
         return (format!("accept {traffic} in /etc/ufw/{file}, and run `ufw reload`"), Vec::new());
     }

@@ -38,7 +38,7 @@ impl Traffic {
         Self { src: self.dst, dst: self.src, is_reply: true, established_only: true, ..self }
     }
 
-    /// A request to a TCP or UDP port, which is all that ufw and firewalld can be told to allow.
+    /// A request to a port, which is all that ufw and firewalld can be told to allow.
     pub fn is_for_port(&self) -> bool {
         !self.is_reply && self.protocol != Protocol::Icmp
     }

@@ -14,7 +14,7 @@ use crate::track::sighting::Sighting;
 use crate::track::trip::Role;
 use crate::track::trips::continues;
 use crate::track::{dns, lookalikes};
-use events::packet::{Body, Tcp};
+use events::packet::{Body, Chunk, Tcp};
 use events::{Packet, Tuple};
 
 /// How far a reply's acknowledgement may be from the client's last recorded sequence number.
@@ -102,6 +102,12 @@ impl Tracker {
                 tcp.is_opening() && !flow.trips[0].tcp().is_some_and(is_same)
                     || answers_another_syn(flow, tcp)
             }
+            body @ Body::Sctp(sctp) => match sctp.chunk {
+                Some(Chunk::INIT) => {
+                    role == Role::Request && flow.trips[0].first().packet.body != *body
+                }
+                _ => false,
+            },
             _ if role == Role::Reply => false,
             _ if *is_expired => sighting.is_hop(),
             _ if asks_backend_directly(flow, sighting) => true,
@@ -160,6 +166,9 @@ impl Tracker {
             }
             (Body::Echo { reply, sequence }, Body::Echo { sequence: asked, .. }) => {
                 *reply && sequence <= asked
+            }
+            (Body::Sctp(reply), Body::Sctp(request)) => {
+                request.chunk == Some(Chunk::INIT) && reply.tag == request.word
             }
             _ if flow.is_dns => answer_id.is_some(),
             // Peers that all use one port write to each other unasked.

@@ -17,7 +17,7 @@ use super::{compact, dns, lookalikes};
 use crate::track::flow::{Flow, FlowId, Label};
 use crate::track::sighting::Sighting;
 use crate::track::trip::{Role, Trip};
-use events::packet::{Body, DNS_PORT, Tcp};
+use events::packet::{Body, Chunk, DNS_PORT, Tcp};
 use events::{Event, Tuple};
 
 const RECENT_TRIPS: usize = 16;
@@ -172,6 +172,7 @@ impl Tracker {
         let tcp_drop = sighting.drop().filter(|drop| drop.is_in(Subsystem::Tcp));
         let is_only_remark = matches!(sighting.seen.event, Event::Deliver(_) | Event::Flood)
             || sighting.is_sequel()
+            || packet.chunk() == Some(Chunk::ABORT)
             || sighting.is_opaque() && packet.tuple.dst.port() == 0
             || sighting.is_tidying()
             || sighting.is_drop_for(DropReason::OtherHost)
@@ -183,8 +184,9 @@ impl Tracker {
             (Body::Echo { reply, .. }, _) => !reply,
             (Body::Udp(Some(dns)), _) => !dns.is_response,
             (Body::Tcp(tcp), _) if tcp.has(Tcp::SYN) => tcp.is_opening(),
+            (Body::Sctp(_), _) if packet.chunk() == Some(Chunk::INIT) => true,
             (_, Some(entry)) if entry.translates_destination() => !entry.is_reply,
-            (Body::Tcp(_), _) => packet.tuple.src.port() > packet.tuple.dst.port(),
+            (Body::Tcp(_) | Body::Sctp(_), _) => packet.tuple.src.port() > packet.tuple.dst.port(),
             (Body::Udp(None), _) => packet.tuple.src.port() != DNS_PORT,
         };
         self.last_id += 1;

@@ -1,0 +1,41 @@
+//! The first chunk of an SCTP packet, which is all that is kept of it.
+
+/// The common header, the chunk's own, and its first word.
+pub const KEPT: usize = 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sctp {
+    pub tag: u32,
+    /// Absent where an ICMP error quotes too little.
+    pub chunk: Option<Chunk>,
+    /// The sender's own tag in an INIT, and the sequence number in DATA and SACK.
+    pub word: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Chunk(u8);
+
+impl Chunk {
+    pub const INIT: Self = Self(1);
+    pub const HEARTBEAT: Self = Self(4);
+    pub const HEARTBEAT_ACK: Self = Self(5);
+    pub const ABORT: Self = Self(6);
+    pub const COOKIE_ECHO: Self = Self(10);
+
+    pub fn name(self) -> &'static str {
+        const NAMES: &str = "DATA INIT INIT-ACK SACK HEARTBEAT HEARTBEAT-ACK ABORT SHUTDOWN \
+            SHUTDOWN-ACK ERROR COOKIE-ECHO COOKIE-ACK ECNE CWR SHUTDOWN-COMPLETE";
+        NAMES.split(' ').nth(self.0.into()).unwrap_or("a chunk")
+    }
+}
+
+impl Sctp {
+    pub(super) fn parse(bytes: &[u8]) -> Option<Self> {
+        let word = |at: usize| Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
+        Some(Self {
+            tag: word(4)?,
+            chunk: bytes.get(12).copied().map(Chunk),
+            word: word(16).unwrap_or(0),
+        })
+    }
+}
