@@ -76,7 +76,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [SYS_ADMIN, NET_ADMIN, NET_RAW, SYS_PTRACE]
+              add: [SYS_ADMIN, NET_ADMIN, NET_RAW, SYS_PTRACE, SYSLOG]
             # The default profiles forbid reading other containers' /proc.
             appArmorProfile: {type: Unconfined}
             seLinuxOptions: {type: spc_t}

@@ -13,7 +13,7 @@ pub enum Decision {
     /// The next hop decides for itself.
     NotHere,
     Record,
-    /// No later hop would record it, or needs to count it.
+    /// The selectors refuse its conversation, so no later hop need look at it.
     PassOver,
 }
 
@@ -55,9 +55,8 @@ pub fn decide(headers: &mut Headers, source: impl Source, viewpoint: u64, skb: u
         headers.note = flag::PROCESS;
     }
     if interest == Interest::None {
-        // Each hop counts a connection's turns, an encrypted packet comes out as another, and only a
-        // hop that saw a request knows that its answer is due.
-        let is_final = headers.class == Class::Udp && !headers.is_sealed() && headers.is_two_way;
+        // An encrypted packet comes out as another.
+        let is_final = headers.is_unselected && !headers.is_sealed();
         return if is_final { Decision::PassOver } else { Decision::NotHere };
     }
     let (earlier, interest) = (earlier.blurred(fingerprint), interest.blurred(fingerprint));

@@ -6,11 +6,11 @@ use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{HashMap, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
 
-use crate::abi::{STACK_FRAMES, SYMBOL_LENGTH, WHOLE_STACK, clue, kind};
+use crate::abi::{STACK_FRAMES, SYMBOL_LENGTH, WHOLE_STACK, clue, flag, kind};
 use crate::event::{Owner, Scratch};
 use crate::follow::{self, Interest};
 use crate::headers::{Class, Headers};
-use crate::kernel::{blurred, offset, read_into, setting, value};
+use crate::kernel::{Net, blurred, current_task, offset, read_into, setting, value};
 use crate::select::{self, Match};
 use crate::{balancing, clues, conntrack, loss, netfilter, ring, sample, steering};
 
@@ -56,7 +56,13 @@ fn on_drop(context: &RawTracePointContext) -> Option<()> {
     let forecast = forecast()?;
     let is_foreseen = core::mem::take(&mut forecast.skb) == skb;
     let scratch = Scratch::of(Owner::Drop)?;
-    let site = scratch.examine(skb, 0)?;
+    scratch.buffer.load(skb);
+    // A datagram in a socket's queue has forgotten where it is, and its reader checks its sum.
+    let place = scratch.buffer.place(0);
+    scratch.is_placed_by_task = place.is_none();
+    let by_task = || follow::is_noted(skb).then(|| (Net::of_task(current_task()), 0));
+    let (net, device) = place.or_else(by_task)?;
+    let site = scratch.examine_at((Net(blurred(net.0, skb)), blurred(device, skb)))?;
     if !is_wanted(&scratch.headers, skb) {
         return None;
     }
@@ -65,6 +71,7 @@ fn on_drop(context: &RawTracePointContext) -> Option<()> {
         return None;
     }
     scratch.begin_at(kind::DROP, site);
+    scratch.event.flags |= u16::from(scratch.is_placed_by_task) * flag::PLACED_BY_TASK;
     balancing::describe(scratch);
     scratch.clear_detail();
     if setting!(has_drop_reasons) != 0 {

@@ -2,9 +2,7 @@
 
 use core::mem::offset_of;
 
-use aya_ebpf::helpers::generated::{
-    bpf_get_current_task, bpf_probe_read_kernel, bpf_skb_load_bytes,
-};
+use aya_ebpf::helpers::generated::{bpf_probe_read_kernel, bpf_skb_load_bytes};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 
@@ -16,8 +14,8 @@ use crate::decide::{Decision, decide};
 use crate::headers::{Headers, Linear, Whole};
 use crate::judges::Hop;
 use crate::kernel::{
-    Net, between_one_and, jiffies, module_offset, nanos, offset, opaque, read, read_into, scatter,
-    setting, value,
+    Net, between_one_and, current_task, jiffies, module_offset, nanos, offset, opaque, read,
+    read_into, scatter, setting, value,
 };
 use crate::{balancing, follow, loss, pages, ring};
 
@@ -57,6 +55,7 @@ pub struct Scratch {
     pub event: RawEvent,
     bytes: [u8; MAX_CAPTURE as usize],
     captured: u32,
+    pub is_placed_by_task: bool,
 }
 
 /// Where a packet was found.
@@ -93,8 +92,13 @@ impl Scratch {
     #[inline(always)]
     pub fn examine(&mut self, skb: u64, socket: u64) -> Option<Site> {
         self.buffer.load(skb);
-        let (net, device) = self.buffer.place(socket)?;
-        let packet = Linear { skb, ip_header: self.buffer.ip_header() };
+        self.examine_at(self.buffer.place(socket)?)
+    }
+
+    /// The same for the buffer that is loaded.
+    #[inline(always)]
+    pub fn examine_at(&mut self, (net, device): (Net, u64)) -> Option<Site> {
+        let packet = Linear { skb: self.buffer.address, ip_header: self.buffer.ip_header() };
         (net.is_traced() && packet.ip_header != 0 && self.headers.parse(packet)).then_some(Site {
             net,
             device,
@@ -217,11 +221,8 @@ impl Scratch {
         if self.headers.note != flag::PROCESS || self.buffer.field::<u32>(offset!(skb_iif)) != 0 {
             return;
         }
-        // SAFETY: the helper takes nothing and has no effect.
-        let task = unsafe { bpf_get_current_task() };
-        if Net(read(read(task, offset!(task_namespaces)), offset!(namespaces_net))) == net
-            && self.event.kind != kind::RECEIVE
-        {
+        let task = current_task();
+        if Net::of_task(task) == net && self.event.kind != kind::RECEIVE {
             let Some((name, [pid, _])) = self.event.note.split_first_chunk_mut::<4>() else {
                 return;
             };

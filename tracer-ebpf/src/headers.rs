@@ -127,8 +127,8 @@ pub struct Headers {
     pub protocol: u8,
     pub ipv6: bool,
     pub class: Class,
-    /// This hop has seen its conversation go the other way too.
-    pub is_two_way: bool,
+    /// The selectors have refused its conversation, at every hop.
+    pub is_unselected: bool,
     /// Source and destination. Both are a ping's identifier.
     ports: (u16, u16),
     /// The [`flag`] of the note that an event about the packet should carry, or 0.
@@ -142,7 +142,7 @@ impl Headers {
     /// their own because the verifier merges paths best where one returns.
     #[inline(never)]
     pub fn parse(&mut self, source: impl Source) -> bool {
-        (self.fragment, self.note) = (0, 0);
+        (self.fragment, self.note, self.is_unselected) = (0, 0, false);
         if !self.parse_ip(source, 0) {
             return false;
         }
@@ -338,8 +338,8 @@ impl Headers {
     #[inline(always)]
     pub fn datagram_role(&self) -> (bool, bool) {
         const INIT: u8 = 1;
-        /// INIT ACK, ABORT and COOKIE ACK.
-        const ANSWERS: [u8; 3] = [2, 6, 11];
+        /// INIT ACK, ABORT, SHUTDOWN, SHUTDOWN ACK and COOKIE ACK.
+        const ANSWERS: [u8; 5] = [2, 6, 7, 8, 11];
         if self.class != Class::Sctp {
             return self.dns_role();
         }

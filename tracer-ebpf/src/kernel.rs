@@ -100,6 +100,12 @@ pub fn nanos() -> u64 {
     unsafe { generated::bpf_ktime_get_ns() }
 }
 
+#[inline(always)]
+pub fn current_task() -> u64 {
+    // SAFETY: the helper takes nothing and has no effect.
+    unsafe { generated::bpf_get_current_task() }
+}
+
 /// Hides a value from the compiler, so that the verifier sees the bounds checks made on it.
 #[inline(always)]
 pub fn opaque(mut value: u64) -> u64 {
@@ -189,6 +195,11 @@ impl Net {
     #[inline(always)]
     pub fn of_socket(socket: u64) -> Self {
         Self(read(socket, offset!(sock_net)))
+    }
+
+    #[inline(always)]
+    pub fn of_task(task: u64) -> Self {
+        Self(read(read(task, offset!(task_namespaces)), offset!(namespaces_net)))
     }
 
     /// Catches a pointer that was read from a field in use for something else.

@@ -89,10 +89,10 @@ pub fn at_hop(
     }
     let [first, second] = &mut conversation.directions;
     let (ours, theirs) = if forward { (first, second) } else { (second, first) };
-    headers.is_two_way = theirs.seen != 0;
     let interest = if headers.class == Class::Tcp {
         segment(headers, ours, theirs, now, earlier.or(notable))
     } else if earlier == Interest::None && stays_unselected(headers, ours, theirs, now) {
+        headers.is_unselected = true;
         return Interest::None;
     } else {
         datagram(headers, ours, theirs, now, earlier)

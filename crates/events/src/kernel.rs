@@ -145,10 +145,12 @@ pub struct Function {
 pub enum Subsystem {
     /// A packet or raw socket, which gets only a copy.
     Sniffer,
-    /// Empties the queues of a socket that has closed. SCTP frees what has been read in the same way.
+    /// Empties the queues of a socket that has closed.
     SocketTeardown,
     Icmp,
     Tcp,
+    /// Past its entry, where it frees what it has reassembled or handed over as if it dropped that.
+    Sctp,
     NetfilterHook,
     /// Hands packets to an NFQUEUE.
     Enqueue,
@@ -177,10 +179,12 @@ const SUBSYSTEMS: &[(Subsystem, &[&str])] = &[
     (Subsystem::Sniffer, &["packet_", "tpacket_", "raw_", "rawv6_"]),
     (Subsystem::SocketTeardown, &[
         "sk_stream_kill_queues", "skb_queue_purge", "skb_rbtree_purge", "inet_sock_destruct",
-        "udp_destruct", "tcp_disconnect", "sctp_recvmsg", "sctp_ulp", "sctp_queue_purge",
+        "udp_destruct", "tcp_disconnect",
     ]),
     (Subsystem::Icmp, &["icmp_rcv", "icmpv6_rcv", "ping_rcv"]),
     (Subsystem::Tcp, &["tcp_"]),
+    (Subsystem::Other, &["sctp_rcv"]),
+    (Subsystem::Sctp, &["sctp_", "__sctp_"]),
     (Subsystem::NetfilterHook, &["nf_hook_slow"]),
     (Subsystem::Enqueue, &["nf_queue"]),
     (Subsystem::Reinject, &["nf_reinject", "nfqnl_reinject"]),

@@ -13,9 +13,9 @@ use crate::feature::Feature;
 use crate::stage::Process;
 
 const WARM_UP: u32 = 50;
-const NEW_FLOWS: u32 = 400;
+const NEW_FLOWS: u32 = 2500;
 /// Lets a tracer on the same processor keep up.
-const BETWEEN_FLOWS: Duration = Duration::from_millis(4);
+const BETWEEN_FLOWS: Duration = Duration::from_millis(1);
 /// Long enough for a tracer to finish with all that came before.
 const AFTERMATH: Duration = Duration::from_secs(6);
 

@@ -11,6 +11,7 @@ mod checksum;
 mod command_line;
 mod conntrack;
 mod containers;
+mod datagrams;
 mod delay;
 mod diff;
 mod doctor;
@@ -121,6 +122,7 @@ pub fn all() -> Vec<Scenario> {
         ipsec::add,
         functions::add,
         sctp::add,
+        datagrams::add,
     ];
     for family in families {
         family(&mut all);

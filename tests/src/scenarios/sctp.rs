@@ -47,6 +47,13 @@ pub fn add(all: &mut Catalogue) {
         let expect = Expect::failed("reply-bridged-past-nat").via(it.pod.endpoint());
         Case::fault(lab.first_node().sysctl(setting, 0)).attempt(it.client(), TimesOut, expect)
     });
+    add("sctp/only-heartbeats-pass", ROUTED, |lab, it| {
+        let rule = "-I FORWARD -p sctp --chunk-types any DATA -j DROP";
+        let expect = Expect::failed("rule-drop").likely_without_kprobes().naming(&[&"FORWARD"]);
+        Case::fault(lab.iptables(&lab.first_node(), "filter", rule))
+            .attempt(it.client(), TimesOut, expect)
+            .takes(4)
+    });
     add("healthy/sctp", BRIDGED, |_, it| {
         let expect = Expect::ok().via(it.pod.endpoint()).showing(&[&"INIT-ACK"]);
         Case::healthy().attempt(it.client(), Works, expect)
@@ -67,7 +74,7 @@ impl Association {
         Self { web, pod, service }
     }
 
-    /// It plays the server too, and sends ten messages there and back.
+    /// It plays the server too, and sends ten messages there and back, each of several packets.
     fn client(&self) -> Client {
         let (pod, target) = (self.pod.clone(), self.service.target());
         Client::new(&self.web, Sctp, target, "an SCTP association", move |turn: Turn| {
@@ -75,9 +82,12 @@ impl Association {
             listener.set_reuse_address(true)?;
             listener.bind(&pod.endpoint().into())?;
             listener.listen(1)?;
+            std::fs::write("/proc/sys/net/sctp/hb_interval", "100")?;
+            std::fs::write("/proc/sys/net/sctp/rto_initial", "1000")?;
             let mut near = socket(target, DEADLINE)?;
             near.connect_timeout(&target.into(), turn.patience)?;
-            let (mut far, mut message) = (listener.accept()?.0, [7; 40]);
+            let (mut far, mut message) = (listener.accept()?.0, [7; 4000]);
+            far.set_read_timeout(Some(turn.patience))?;
             for _ in 0..10 {
                 near.write_all(&message)?;
                 far.read_exact(&mut message)?;

@@ -102,6 +102,8 @@ pub mod flag {
     pub const EXTRA: u16 = 1 << 11;
     /// The packet has not been recorded at any hop yet, and may never be.
     pub const EARLY: u16 = 1 << 12;
+    /// The packet does not show its namespace, and is given that of whatever task was running.
+    pub const PLACED_BY_TASK: u16 = 1 << 13;
 }
 
 /// Bits of [`RawTalk::flags`].

@@ -13,7 +13,7 @@ use super::abi::{Extra, RawCall, own_reason};
 use super::extra::{self, ProgramNames};
 use super::symbols::Symbols;
 use super::tc::Markers;
-use super::{clues, notes, switch};
+use super::{clues, notes, queued, switch};
 use events::Record;
 use events::kernel::DropReason;
 use events::observation::{
@@ -46,6 +46,7 @@ pub struct Decoder {
     /// Hits of `--probe` that wait to see whether a hop records their packet.
     pub early: VecDeque<(u64, Arc<Observation>)>,
     pub sees_switch: bool,
+    pub queued: queued::Queued,
 }
 
 /// The latest name for each of a few indexes, as the kernel has it and as text.
@@ -111,7 +112,7 @@ impl Decoder {
         let has = |flag| raw.flags & flag != 0;
         let payload = bytes.get(packet.payload_offset..).unwrap_or_default();
         let observation = Arc::new(Observation {
-            netns: raw.netns,
+            netns: self.queued.namespace_of(raw)?,
             device,
             event,
             bytes: kept.clone(),
@@ -200,6 +201,13 @@ impl Decoder {
                 queued: raw.socket_queued,
                 limit: raw.socket_limit,
             })),
+            kind::DROP if raw.flags & flag::PLACED_BY_TASK != 0 => {
+                let drop = self.drop(raw, detail?, extra);
+                // The engine checks the sum of a packet that is kept whole.
+                let is_cut = self.previous.as_ref()?.kept.len() < raw.length as usize;
+                let reason = queued::reason(drop.function.name(), raw).filter(|_| is_cut)?;
+                Event::Drop(Box::new(Drop { reason: Some(reason), ..drop }))
+            }
             kind::DROP => {
                 let drop = self.drop(raw, detail?, extra);
                 // The actions have told already, and better.

@@ -17,6 +17,7 @@ mod notes;
 mod pages;
 mod preflight;
 mod probes;
+mod queued;
 mod settings;
 mod switch;
 mod symbols;
@@ -220,8 +221,10 @@ impl Capture {
                 .map(|key| with_tc.insert(abi::device_key(key, index), 0, 0))
                 .transpose()?;
         }
+        let needs_no_table = !can_read || settings.can_name_symbols != 0;
+        let symbols = symbols::Symbols::new(take(&mut ebpf, "SYMBOLS")?, needs_no_table);
         if can_read {
-            probes::attach_tracepoints(&mut ebpf, &mut probes, &mut coverage);
+            probes::attach_tracepoints(&mut ebpf, !symbols.is_blind(), &mut probes, &mut coverage);
         }
         if !coverage.is_attached("tc") && !coverage.is_attached("netif_receive_skb") {
             let reasons = coverage.missing.iter().map(|gap| format!("{}: {}", gap.probe, gap.why));
@@ -232,10 +235,7 @@ impl Capture {
             decoder: Decoder {
                 modules: module_layout,
                 drop_reasons: layout::drop_reasons(&btf),
-                symbols: symbols::Symbols::new(
-                    take(&mut ebpf, "SYMBOLS")?,
-                    !can_read || settings.can_name_symbols != 0,
-                ),
+                symbols,
                 markers: std::mem::take(&mut attachments.markers),
                 jiffies_per_second: settings.jiffies_per_second,
                 snaplen: options.snaplen,
@@ -243,6 +243,7 @@ impl Capture {
                 device_names: Default::default(),
                 programs: Default::default(),
                 early: Default::default(),
+                queued: Default::default(),
                 sees_switch: coverage.has(Probe::Switch),
             },
             _page_origin: page_origin,

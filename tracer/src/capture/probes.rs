@@ -149,13 +149,24 @@ pub fn can_read_kernel(ebpf: &mut Ebpf, coverage: &mut Coverage) -> bool {
     false
 }
 
-pub fn attach_tracepoints(ebpf: &mut Ebpf, probes: &mut Vec<Probe>, coverage: &mut Coverage) {
+pub fn attach_tracepoints(
+    ebpf: &mut Ebpf,
+    can_name_functions: bool,
+    probes: &mut Vec<Probe>,
+    coverage: &mut Coverage,
+) {
     if let Err(error) = load_judge(ebpf, "svctrace_hop", "TRACEPOINT_JUDGE", RawTracePoint::load) {
         return miss(coverage, "tracepoints", error);
     }
     let stand_in =
         (!coverage.is_attached(UDP_DELIVERY)).then_some(("svctrace_wakeup", "sk_data_ready"));
     for (program, tracepoint) in TRACEPOINTS.into_iter().chain(stand_in) {
+        // Without its function, a drop cannot be told from the end of a sniffer's copy.
+        if tracepoint == "kfree_skb" && !can_name_functions {
+            let why = "/proc/kallsyms hides its addresses: see CAP_SYSLOG and kernel.kptr_restrict";
+            miss(coverage, tracepoint, why.into());
+            continue;
+        }
         let attach = |program: &mut RawTracePoint| {
             program.load()?;
             let link = program.attach(tracepoint).and_then(|id| program.take_link(id))?;

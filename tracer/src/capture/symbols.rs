@@ -29,6 +29,11 @@ impl Symbols {
         Self { named_by_kernel, known: HashMap::default(), table }
     }
 
+    /// The kernel hides its addresses from this process.
+    pub fn is_blind(&self) -> bool {
+        self.table.modules.is_some() && self.table.functions.is_empty()
+    }
+
     /// Empty if the function cannot be named.
     pub fn name(&mut self, address: u64) -> CompactString {
         if address == 0 {

@@ -108,7 +108,7 @@ impl Analysis {
             _ if is_error_page => Verdict::Failed,
             own => own,
         };
-        let asked = flow.asked();
+        let (asked, moved_to) = (flow.asked(), trip.and_then(|it| flow.later_backend(it)));
         let report = Report {
             id,
             label: flow.label,
@@ -124,10 +124,10 @@ impl Analysis {
             protocol: flow.protocol,
             client: asked.src,
             target: flow.target(),
-            backend: flow.server(),
+            backend: moved_to.or(flow.server()),
             client_name: names.client.map(Into::into),
             service: names.service_name.map(Into::into),
-            backend_name: names.backend.map(Into::into),
+            backend_name: names.backend.filter(|_| moved_to.is_none()).map(Into::into),
             dns: dns_exchange(flow),
             latency: outcome.latency,
             retries: flow.retries(),

@@ -166,6 +166,11 @@ impl<'a> Case<'a> {
         Self { trip, ..*self }
     }
 
+    /// Where NAT sent the packet in question.
+    pub fn backend(&self) -> Option<std::net::SocketAddr> {
+        self.flow.later_backend(self.trip).or_else(|| self.flow.backend())
+    }
+
     pub fn last(&self) -> &'a Sighting {
         self.trip.last()
     }
@@ -279,8 +284,9 @@ impl<'a> Case<'a> {
 
     /// How often the packet was sent, in words.
     pub fn attempts(&self) -> String {
-        let sequence =
-            |trip: &Trip| trip.tcp().map(|tcp| (tcp.seq, trip.first().packet.payload_length > 0));
+        let sequence = |trip: &Trip| {
+            (trip.tcp().map(|tcp| (tcp.seq, trip.first().packet.payload_length > 0)), trip.chunk())
+        };
         let same =
             self.flow.trips_of(self.trip.role).filter(|trip| sequence(trip) == sequence(self.trip));
         match same.count() {

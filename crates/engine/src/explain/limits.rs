@@ -110,7 +110,7 @@ fn bearing_blind_spots(case: &Case) -> Vec<Limit> {
         let mut there = case.flow.sightings().filter(|at| at.place() == place);
         let (effect, check) = match spot.kind {
             Hidden::SocketLoadBalancing => {
-                let is_affected = case.flow.origin().node == node && case.flow.backend().is_none();
+                let is_affected = case.flow.origin().node == node && case.backend().is_none();
                 let words = format!(
                     "the trace cannot see {spot}, so the client may have asked for a Service's address"
                 );

@@ -9,7 +9,11 @@ impl Case<'_> {
     /// What makes any finding stand alone.
     pub fn flow_in_words(&self) -> String {
         let asked = self.flow.asked();
-        let backend = self.flow.server().map(|it| format!(", translated to {}", self.address(it)));
+        let backend = self
+            .flow
+            .later_backend(self.trip)
+            .or(self.flow.server())
+            .map(|it| format!(", translated to {}", self.address(it)));
         let by = self.flow.balancing().map(|it| format!(" {}", super::programs::at_socket(it)));
         format!(
             "the flow is {} {} → {}{}, first seen {}",

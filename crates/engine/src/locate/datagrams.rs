@@ -10,6 +10,7 @@ use crate::locate::reply::{ClientSide, Source};
 use crate::report::Verdict;
 use crate::track::flow::Flow;
 use crate::track::fragments::{self, Fragments};
+use crate::track::sighting::Sighting;
 use crate::track::trip::{Role, Trip};
 use events::kernel::DropReason;
 use events::packet::{Body, IcmpError, IcmpKind};
@@ -74,7 +75,7 @@ fn lateness(flow: &Flow, reply: &Trip) -> Duration {
 fn sequence(trip: &Trip) -> Option<u16> {
     match trip.first().packet.body {
         Body::Echo { sequence, .. } => Some(sequence),
-        _ => None,
+        _ => sctp::exchange(trip),
     }
 }
 
@@ -228,12 +229,19 @@ pub fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock
             {
                 slot.get_or_insert(Break::refused(about, at));
             }
-        } else if trip.is_continuation() || sctp::is_abort(trip) || is_unwanted(flow, side, trip) {
+        } else if trip.is_continuation()
+            || sctp::is_last_word(trip)
+            || is_unwanted(flow, side, trip)
+        {
         } else if let Some(kind) = sure_defect(flow, side, trip, waits[at]) {
-            slot.get_or_insert(Break::new(at, kind));
+            let found = Break::new(at, kind);
+            *slot =
+                slot.filter(|&earlier| !is_better_witness(flow, found, earlier)).or(Some(found));
         } else if got_through(trip, waits[at], side) {
             was_delivered = true;
-            felt = felt.or(slot.take().filter(|trouble| !is_path_discovery(flow, trouble.trip)));
+            felt = felt.or(slot
+                .take_if(|it| sctp::makes_up_for(trip, &flow.trips[it.trip]))
+                .filter(|trouble| !is_path_discovery(flow, trouble.trip)));
         }
     }
     if let Some(trouble) = stuck.into_iter().flatten().min_by_key(|trouble| trouble.trip) {
@@ -247,6 +255,14 @@ pub fn conversation(flow: &Flow, side: &ClientSide, waits: &[Wait], clock: Clock
     let has_left = flow.trips_of(Role::Request).all(|trip| trip.last().is_transmit());
     let is_waiting = !has_left && clock.now < clock.deadline(flow.began());
     Outcome { is_waiting, suspect, ..Outcome::unknown(ONE_WAY, until) }
+}
+
+/// Most datagrams are not recorded. The first to go wrong may show only its drop, or only the error
+/// that it drew, which then seems to be about one that arrived.
+fn is_better_witness(flow: &Flow, later: Break, earlier: Break) -> bool {
+    let has_hops = |it: Break| flow.trips[it.trip].sightings().iter().any(Sighting::is_hop);
+    earlier.kind == BreakKind::Refused && flow.trips[earlier.trip].last().is_delivery()
+        || later.kind == earlier.kind && !has_hops(earlier) && has_hops(later)
 }
 
 /// Without what may be only a copy's fate, or fragments that came ahead of the first.

@@ -171,13 +171,14 @@ impl Sighting {
         self.seen.tracking.entry().filter(|_| self.packet.tunnel.is_none())
     }
 
-    /// The kernel reports as a drop what is only a sniffer's copy, a closed socket's leftovers, or a
-    /// packet that IPsec has cut into segments.
+    /// The kernel reports as a drop what is only a sniffer's copy, a closed socket's leftovers, a
+    /// packet that IPsec has cut into segments, or one that SCTP has finished with.
     pub fn is_tidying(&self) -> bool {
         self.drop().is_some_and(|drop| {
             drop.is(DropReason::QueuePurge)
                 || drop.is_in(Subsystem::IpsecOutput) && self.seen.segment_size != 0
                 || drop.is_in(Subsystem::Sniffer)
+                || drop.is_in(Subsystem::Sctp)
                 || drop.is_in(Subsystem::SocketTeardown)
         })
     }

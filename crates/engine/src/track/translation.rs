@@ -85,6 +85,17 @@ impl Flow {
             .or_else(|| self.unseen_translation(request.last()))
     }
 
+    /// Where this datagram was sent, if its conversation had begun with another backend.
+    pub fn later_backend(&self, trip: &Trip) -> Option<SocketAddr> {
+        let entry =
+            trip.path().filter_map(Sighting::conntrack).rfind(|it| it.translates_destination())?;
+        let first = self.first_request()?.path().filter_map(Sighting::conntrack);
+        let has_moved =
+            first.clone().any(|it| it.original == entry.original && it.translates_destination())
+                && first.clone().all(|it| it.reply.src != entry.reply.src);
+        (has_moved && trip.is(Role::Request)).then_some(entry.reply.src)
+    }
+
     /// Where NAT sent a request after it came in here. Nothing need see a segment between NAT and a
     /// socket of the same namespace, but the reply's entry tells.
     pub fn unseen_translation(&self, arrival: &Sighting) -> Option<SocketAddr> {

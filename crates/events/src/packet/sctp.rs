@@ -16,11 +16,18 @@ pub struct Sctp {
 pub struct Chunk(u8);
 
 impl Chunk {
+    pub const DATA: Self = Self(0);
     pub const INIT: Self = Self(1);
+    pub const INIT_ACK: Self = Self(2);
+    pub const SACK: Self = Self(3);
     pub const HEARTBEAT: Self = Self(4);
     pub const HEARTBEAT_ACK: Self = Self(5);
     pub const ABORT: Self = Self(6);
+    pub const SHUTDOWN: Self = Self(7);
+    pub const SHUTDOWN_ACK: Self = Self(8);
     pub const COOKIE_ECHO: Self = Self(10);
+    pub const COOKIE_ACK: Self = Self(11);
+    pub const SHUTDOWN_COMPLETE: Self = Self(14);
 
     pub fn name(self) -> &'static str {
         const NAMES: &str = "DATA INIT INIT-ACK SACK HEARTBEAT HEARTBEAT-ACK ABORT SHUTDOWN \

@@ -4,10 +4,10 @@
 use std::fmt::Write;
 
 use super::Membership;
-use crate::observation::{Conntrack, ConntrackState, Tracking};
+use crate::observation::{ConntrackState, Tracking};
 use crate::rule::Action;
 use crate::text::{printable, push_address};
-use crate::{Event, Observation, Tuple};
+use crate::{Event, Observation};
 
 /// Its buffer is used again, with the start that a packet's sightings share.
 #[derive(Default)]
@@ -15,8 +15,6 @@ pub struct Comment {
     text: String,
     /// The flow and direction that the text starts with, and where those words end.
     start: (Option<(u64, bool)>, usize),
-    /// The last entry that was put in words, and those.
-    entry: (Option<(ConntrackState, bool, Tuple, Tuple)>, String),
 }
 
 impl Comment {
@@ -30,9 +28,7 @@ impl Comment {
         if self.start.0 != part {
             out.clear();
             if let Some((flow, is_reply)) = part {
-                out.push_str("flow ");
-                let digit = |at: u32| char::from_digit((flow >> (4 * at)) as u32 & 15, 16);
-                out.extend((0..12).rev().filter_map(digit));
+                _ = write!(out, "flow {flow:012x}");
                 out.push_str(if is_reply { " reply: " } else { " request: " });
             }
             self.start = (part, out.len());
@@ -48,19 +44,7 @@ impl Comment {
                 out.push_str(&printable(device));
             }
         }
-        match &observation.tracking {
-            Tracking::Unknown | Tracking::None => {}
-            Tracking::Untracked => out.push_str("; untracked"),
-            Tracking::Entry(it) => {
-                let (known, words) = &mut self.entry;
-                let own = Some((it.state, it.is_reply, it.original, it.reply));
-                if std::mem::replace(known, own) != own {
-                    words.clear();
-                    entry(words, it);
-                }
-                out.push_str(words);
-            }
-        }
+        tracking(out, &observation.tracking);
         if let Some(finding) = finding {
             out.extend(["; ", finding]);
         }
@@ -111,7 +95,12 @@ fn event(out: &mut String, event: &Event) {
     });
 }
 
-fn entry(out: &mut String, entry: &Conntrack) {
+fn tracking(out: &mut String, tracking: &Tracking) {
+    let entry = match tracking {
+        Tracking::Unknown | Tracking::None => return,
+        Tracking::Untracked => return out.push_str("; untracked"),
+        Tracking::Entry(entry) => entry,
+    };
     out.push_str(match entry.state {
         ConntrackState::New => "; conntrack new",
         ConntrackState::Established => "; conntrack established",

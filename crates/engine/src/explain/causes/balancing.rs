@@ -94,7 +94,7 @@ fn call_refused(case: &Case) -> Option<Explanation> {
 /// What shows that the backend of this target serves no more.
 fn how_gone(case: &Case, target: Option<SocketAddr>) -> Option<&'static str> {
     let (at, backend) = (case.last(), case.flow.asked().dst);
-    require(case.is_opening() && case.flow.backend().is_none())?;
+    require(case.is_opening() && case.backend().is_none())?;
     require(!case.drop().is_some_and(|(_, drop)| drop.is_netfilter() || drop.is_tc()))?;
     let spec = target.and_then(|it| spec(case, it)).filter(|it| it.port.is_some());
     if spec.is_some_and(|spec| usable(spec).all(|it| it.address != backend)) {

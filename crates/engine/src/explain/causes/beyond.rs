@@ -189,7 +189,7 @@ pub static NOT_MASQUERADED: Cause = Cause {
 };
 
 fn not_masqueraded(case: &Case) -> Option<Explanation> {
-    require(case.is_opening() && case.flow.backend().is_none())?;
+    require(case.is_opening() && case.backend().is_none())?;
     require(case.drop().is_none() || case.routing_drop().is_some())?;
     let sent = case.exit_from(*case.nodes_passed().first()?)?;
     require(sent.tunnel().is_none() && case.is_from_pod(sent))?;
@@ -288,10 +288,10 @@ fn left_node_unanswered(case: &Case) -> Option<Explanation> {
     let (place, next) = (sent.place(), sent.outer_tuple().dst.ip());
     let route = case.route(place, next, sent.seen.mark);
     let is_direct =
-        case.is_opening() && case.flow.backend().is_none() && case.flow.protocol != Protocol::Icmp;
+        case.is_opening() && case.backend().is_none() && case.flow.protocol != Protocol::Icmp;
     let rules = is_direct.then(|| case.service(place, sent.tuple().dst)).flatten();
     let near = rules.and_then(|rules| near_services(sent.tuple().dst.ip(), &rules.neighbours, 16));
-    let is_unmasked = case.flow.backend().is_some()
+    let is_unmasked = case.backend().is_some()
         && case.arrival(sent).is_some()
         && !case.is_from_pod(sent)
         && case.is_request()

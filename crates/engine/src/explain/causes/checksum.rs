@@ -72,7 +72,7 @@ pub fn contrasts<'a>(case: &Case<'a>, sent: &Sighting) -> Vec<&'a FlowSummary> {
 fn arrival<'a>(case: &Case<'a>, in_tunnel: bool) -> Option<(&'a Sighting, [Option<String>; 2])> {
     let arrivals =
         case.trip.path().filter(|at| at.is_receive() && at.tunnel().is_some() == in_tunnel);
-    let at = arrivals.min_by_key(|at| !at.is_corrupt())?;
+    let at = arrivals.min_by_key(|at| (!at.is_corrupt(), at.place() != case.last().place()))?;
     // Between virtual devices a packet travels with its checksum unfinished, and is trusted.
     let is_checked = matches!(at.seen.checksum, ChecksumState::Unchecked | ChecksumState::Summed);
     let fault = |checksum| match checksum {

@@ -12,7 +12,7 @@ const READ_LOG: &str = "look at the server's log, and at whether it crashed or w
 
 /// The server's process and namespace, or its address if the request was last seen elsewhere.
 fn server(case: &Case, at: &Sighting) -> String {
-    let address = case.flow.backend().unwrap_or(case.flow.asked().dst);
+    let address = case.backend().unwrap_or(case.flow.asked().dst);
     case.aside(|| match (case.local_owner(at.place(), address.ip()), receiver(case, at, false)) {
         (None, _) => address.to_string(),
         (_, Some(socket)) => format!("{} in {}", describe(socket), case.place(at.place())),

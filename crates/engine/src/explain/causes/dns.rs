@@ -20,7 +20,7 @@ const LAPS: usize = 3;
 const LAPS_ON_ONE_ADDRESS: usize = 8;
 
 fn server(case: &Case) -> std::net::SocketAddr {
-    case.flow.backend().unwrap_or(case.flow.asked().dst)
+    case.backend().unwrap_or(case.flow.asked().dst)
 }
 
 fn asks_the_same(case: &Case) -> impl Fn(&&FlowSummary) -> bool + use<> {

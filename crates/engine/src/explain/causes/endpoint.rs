@@ -138,7 +138,7 @@ fn nothing_listens(case: &Case) -> Option<Explanation> {
         ));
     }
     let is_container = case.is_for_container();
-    Some(found.fix(match case.flow.backend() {
+    Some(found.fix(match case.backend() {
         _ if is_there_now && is_container => "have the client wait until the server listens",
         Some(_) if is_container => "publish the port that the server listens on, or find why the server is not running",
         _ if is_there_now => "give the pod a readiness probe, so that it gets no traffic before it listens",

@@ -142,7 +142,7 @@ fn forget(case: &Case, place: Place, backend: Option<SocketAddr>) -> String {
 fn stale(case: &Case) -> Option<Explanation> {
     require(case.is_request() && case.flow.protocol != Protocol::Icmp)?;
     require(!case.last().is_delivery() && case.kind != Ignored)?;
-    let Some((nat, backend)) = case.flow.translated_at().zip(case.flow.backend()) else {
+    let Some((nat, backend)) = case.flow.translated_at().zip(case.backend()) else {
         return server_removed(case);
     };
     // A connection to a pod that is draining is as it should be, and may be filtered like any other.
@@ -159,7 +159,8 @@ fn stale(case: &Case) -> Option<Explanation> {
         .conntrack()
         .filter(|it| it.translates_destination())
         .map_or(sent_here.tuple().dst, |it| it.reply.src);
-    let chosen = if chosen == target { backend } else { chosen };
+    let has_moved = case.flow.later_backend(case.trip).is_some();
+    let chosen = if chosen == target || has_moved { backend } else { chosen };
     require(
         port.endpoints.iter().all(|it| it.address != chosen) && !makes_entry(case, place, is_ipvs),
     )?;
@@ -280,9 +281,7 @@ pub static PREDATES_SERVICE: Cause = Cause {
 };
 
 fn predates_service(case: &Case) -> Option<Explanation> {
-    require(
-        case.is_opening() && case.flow.backend().is_none() && case.flow.protocol != Protocol::Icmp,
-    )?;
+    require(case.is_opening() && case.backend().is_none() && case.flow.protocol != Protocol::Icmp)?;
     // The trace may have seen the first attempt make the entry.
     let latest = case.flow.trips_of(Role::Request).rfind(|trip| case.about(trip).is_opening())?;
     let case = &case.about(latest);

@@ -5,7 +5,7 @@ use super::prelude::*;
 pub static CAUSES: &[&Cause] = &[&DISABLED, &NOT_MASQUERADED];
 
 fn translated_to_itself<'a>(case: &Case<'a>) -> Option<&'a Sighting> {
-    require(case.flow.backend()?.ip() == case.flow.asked().src.ip())?;
+    require(case.backend()?.ip() == case.flow.asked().src.ip())?;
     case.flow.translated_at()
 }
 

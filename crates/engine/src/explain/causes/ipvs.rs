@@ -83,9 +83,7 @@ pub static CLASH: Cause = Cause {
 
 fn clash(case: &Case) -> Option<Explanation> {
     require(
-        case.flow.protocol == Protocol::Tcp
-            && case.flow.has_opening()
-            && case.flow.backend().is_none(),
+        case.flow.protocol == Protocol::Tcp && case.flow.has_opening() && case.backend().is_none(),
     )?;
     require(case.kind != Dropped || case.drop()?.1.is_in(Subsystem::Tcp))?;
     let (asked, request) = (case.flow.asked(), case.flow.first_request()?);

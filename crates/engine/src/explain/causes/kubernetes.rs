@@ -237,7 +237,7 @@ pub fn why_no_rules(case: &Case, target: SocketAddr, found: Explanation) -> Expl
 
 /// Evidence of where the port that a backend was asked on came from.
 pub fn target_port(case: &Case) -> Option<String> {
-    case.flow.backend()?;
+    case.backend()?;
     let spec = spec(case, case.flow.asked().dst)?;
     let ports = spec.pods.as_ref().map(|pods| &pods.ports).filter(|ports| !ports.is_empty());
     let ports = ports.map(|ports| format!(", and its pods declare {}", declared(ports)));
@@ -267,7 +267,7 @@ fn not_an_endpoint(case: &Case) -> Option<Explanation> {
     require(case.is_opening() && !case.trip.path().any(Sighting::is_delivery))?;
     // Whatever backend it was for, a filter would have stopped it.
     require(!case.drop().is_some_and(|(_, drop)| drop.is_netfilter() || drop.is_tc()))?;
-    let (place, backend) = (case.flow.translated_at()?.place(), case.flow.backend()?);
+    let (place, backend) = (case.flow.translated_at()?.place(), case.backend()?);
     let target = case.flow.asked().dst;
     let spec = spec(case, target).filter(|spec| spec.port.is_some())?;
     require(usable(spec).all(|it| it.address != backend))?;

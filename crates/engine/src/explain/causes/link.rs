@@ -134,7 +134,7 @@ fn own_link_down(case: &Case) -> Option<Explanation> {
     require(case.last().place() == place && leg.namespace.owner_of(dst).is_none())?;
     let down = || leg.namespace.links.iter().filter(|link| !link.up);
     let is_overlay = |link: &&Link| {
-        link.tunnel.is_some() && !link.addresses.is_empty() && case.flow.backend().is_some()
+        link.tunnel.is_some() && !link.addresses.is_empty() && case.backend().is_some()
     };
     let link = down().find(|link| link.is_on_link(dst)).or_else(|| down().find(is_overlay))?;
     let route = case.route(place, dst, leg.at.seen.mark)?;

@@ -117,7 +117,7 @@ fn mistake(case: &Case, choice: &Choice, is_silent: bool) -> Option<(String, &'s
         ));
     }
     let has_other_way = choice.routes.covering.iter().any(|it| it.prefix.prefix_len() < length);
-    (choice.is_to_idle_bridge() && has_other_way && case.flow.backend().is_none()).then(|| {
+    (choice.is_to_idle_bridge() && has_other_way && case.backend().is_none()).then(|| {
         let words = format!(
             "that bridge has no ports, and its range {} may overlap a real network",
             chosen.prefix

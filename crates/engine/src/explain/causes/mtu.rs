@@ -14,6 +14,9 @@ const SURELY_FITS: u32 = 1280;
 /// A path that carried a small packet this lately has not simply gone down.
 const LATELY: Duration = Duration::from_secs(2);
 
+/// What a sender had under way before an ICMP error reached it comes within this long.
+const REACTION: Duration = Duration::from_millis(100);
+
 /// The size on the wire, where the kernel holds several segments as one packet.
 fn size(at: &Sighting) -> u32 {
     let whole = at.tunnel().map_or(at.packet.length, |tunnel| tunnel.length);
@@ -57,6 +60,14 @@ fn too_big_here(case: &Case) -> Option<Explanation> {
         case.flow.errors_about(case.trip.role).find_map(|trip| Some((trip, too_big(trip)?)));
     let mtu = error.map_or(link.mtu, |(_, mtu)| mtu);
     require(is_routed || size(at) > link.mtu)?;
+    // One packet is the price of learning the path's MTU.
+    let is_too_big = |trip: &Trip| trip.last().is_drop_for(DropReason::TooBig);
+    let goes_on = |told: &Trip| {
+        case.flow
+            .trips_of(told.role)
+            .any(|it| it.began() > told.ended() + REACTION && is_too_big(it))
+    };
+    require(error.is_none_or(|(told, _)| told.fatal_drop().is_some() || goes_on(told)))?;
     let blocker = error
         .and_then(|(trip, _)| case.aside(|| rules::behind_drop(case, trip)))
         .and_then(rules::sole);
@@ -71,7 +82,7 @@ fn too_big_here(case: &Case) -> Option<Explanation> {
             )
         }
         Some((end, None)) => {
-            format!("The ICMP error was last seen {}, and the sender did not heed it", case.at(end))
+            format!("The ICMP error was last seen {}, and such packets still came", case.at(end))
         }
     };
     let summary = format!(

@@ -14,7 +14,7 @@ pub static CAUSES: &[&Cause] = &[
 
 /// Where the request was translated, if the reply should have had that undone and did not.
 fn missed_translation<'a>(case: &Case<'a>) -> Option<&'a Sighting> {
-    let is_untranslated = Some(case.last().tuple().src) == case.flow.backend();
+    let is_untranslated = Some(case.last().tuple().src) == case.backend();
     require(is_untranslated)?;
     netfilter_translation(case)
 }
@@ -34,8 +34,7 @@ pub fn arrived_wrong(case: &Case) -> String {
 }
 
 pub fn translation(case: &Case, nat: &Sighting) -> Option<String> {
-    let (target, backend) =
-        (case.address(case.flow.asked().dst), case.address(case.flow.backend()?));
+    let (target, backend) = (case.address(case.flow.asked().dst), case.address(case.backend()?));
     Some(format!(
         "the request's {target} was translated to {backend}{} in {}",
         case.flow.translation()?.author.in_words(),
@@ -256,7 +255,7 @@ fn bypassed_nat_node(case: &Case) -> Option<Explanation> {
         replies().all(|at| at.place() != nat.place())
             && reply.fatal_drop().is_none_or(|(_, it)| it.is_no_socket()),
     )?;
-    require(Some(last.tuple().src) == case.flow.backend() && last.tuple().dst == asked.src)?;
+    require(Some(last.tuple().src) == case.backend() && last.tuple().dst == asked.src)?;
     let (request, namespace) = (case.flow.first_request()?, case.namespace(nat.place())?);
     let came = request.within(nat.place()).find(|at| at.is_receive())?;
     let sent_on = request.within(nat.place()).rfind(|at| at.is_transmit())?;
@@ -309,7 +308,7 @@ fn server_wrong_source(case: &Case) -> Option<Explanation> {
     let (first, request) = (case.trip.first(), case.flow.first_request()?);
     let (asked, source) = (request.last().tuple().dst, first.tuple().src);
     require(request.sightings().iter().all(|at| at.tuple().dst != source))?;
-    require(Some(source) != case.flow.backend() && first.place() == request.last().place())?;
+    require(Some(source) != case.backend() && first.place() == request.last().place())?;
     require(
         first.conntrack().is_none_or(|it| !it.translates_source() && !it.translates_destination()),
     )?;

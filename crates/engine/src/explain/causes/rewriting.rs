@@ -35,8 +35,7 @@ pub static NOT_UNDONE: Cause = Cause {
 };
 
 fn not_undone(case: &Case) -> Option<Explanation> {
-    let backend =
-        case.flow.backend().filter(|&it| case.trip.path().all(|at| at.tuple().src == it))?;
+    let backend = case.backend().filter(|&it| case.trip.path().all(|at| at.tuple().src == it))?;
     let (rewrite, suspects) = of_request(case)?;
     let place = suspects[0].at.place();
     let hops = case.trip.within(place).filter(|at| at.is_hop());

@@ -152,7 +152,7 @@ pub static NAT_NOT_UNDONE: Cause = Cause {
 
 fn nat_not_undone(case: &Case) -> Option<Explanation> {
     let nat = case.flow.translation().filter(|it| it.author == Author::Switch)?.at;
-    let (place, backend) = (nat.place(), case.flow.backend()?);
+    let (place, backend) = (nat.place(), case.backend()?);
     let (left, _) = passes(case.trip, place).next_back()?;
     require(case.trip.path().all(|at| at.tuple().src == backend))?;
     let tracking = |trip| {

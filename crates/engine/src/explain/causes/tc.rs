@@ -220,7 +220,7 @@ fn redirected_after<'a>(case: &Case<'a>, came: &'a Sighting) -> Option<Explanati
     let (dst, has_left) = (came.outer_tuple().dst, next.is_transmit());
     let is_nat_due = case.kind == WrongSource
         && super::reply::netfilter_translation(case).is_some_and(|at| at.place() == place);
-    let is_untranslated = case.is_request() && case.flow.backend().is_none();
+    let is_untranslated = case.is_request() && case.backend().is_none();
     let is_service = || {
         case.selector.is_service(dst)
             || case.service(place, dst).is_some_and(|it| it.port.is_some())

@@ -1,0 +1,88 @@
+//! Plain UDP, of which most is not recorded: faults that begin in mid-conversation, and lone datagrams.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+
+use super::prelude::*;
+use crate::stage::DEADLINE;
+
+pub fn add(all: &mut Catalogue) {
+    all.add("datagram/bridged-later", &[BRIDGED], bridged_later);
+    all.add("datagram/server-leaves", &[ROUTED], server_leaves);
+    all.add("datagram/backend-changes", &[ROUTED], backend_changes);
+    all.add("datagram/long-with-bad-checksum", &[ROUTED], long_with_bad_checksum);
+    all.add("datagram/too-big-once", &[ROUTED], too_big_once);
+}
+
+/// Thirty exchanges, the change, and three more attempts.
+fn conversation(from: &Host, target: SocketAddr, change: Step) -> Client {
+    Client::new(from, Udp, target, "a conversation across a change", move |turn: Turn| {
+        let socket = udp_socket(target, 0, DEADLINE)?;
+        socket.connect(target)?;
+        let exchange =
+            |number: u8| socket.send(&[number; 40]).and_then(|_| socket.recv(&mut [0; 64]));
+        (0..30).try_for_each(|number| exchange(number).map(drop))?;
+        turn.stage.apply(&change)?;
+        socket.set_read_timeout(Some(Duration::from_millis(600)))?;
+        let [.., last] = [30, 31, 32].map(exchange);
+        Ok(last.map(|_| Works)?)
+    })
+}
+
+fn bridged_later(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, (_, app)) = (lab.pod(&node, "web"), lab.app(&node));
+    let off = node.sysctl(format!("bridge/{}", lab.bridge_netfilter_setting()), 0);
+    let expect = Expect::failed("reply-bridged-past-nat").naming(&[&node.bridge]);
+    Case::healthy().attempt(conversation(&web, app.target(), off), TimesOut, expect).takes(4)
+}
+
+fn server_leaves(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, (pod, app)) = (lab.pod(&node, "web"), lab.app(&node));
+    let expect = Expect::failed("nothing-listens").naming(&[&pod.endpoint()]);
+    Case::healthy().attempt(conversation(&web, app.target(), pod.stop_servers()), Refused, expect)
+}
+
+fn backend_changes(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, (_, app), dead) = (lab.pod(&node, "web"), lab.app(&node), lab.pod(&node, "dead"));
+    let change = lab.sync(&app.backed_by(&[&dead])).then(node.run("conntrack --flush"));
+    let expect = Expect::failed("nothing-listens").via(dead.endpoint()).among_healthy();
+    Case::healthy().attempt(conversation(&web, app.target(), change), Refused, expect)
+}
+
+/// The kernel queues it for the server, and checks it only as that reads.
+fn long_with_bad_checksum(lab: &mut Lab) -> Case {
+    const LENGTH: u16 = 500;
+    lab.drops_invalid = false;
+    let node = lab.first_node();
+    let (web, sink) = (lab.pod(&node, "web"), lab.pod(&node, "sink"));
+    let (own, target) = (lab.dice.port(), sink.endpoint());
+    let expect = Expect::failed("bad-checksum").naming(&[&sink.netns]);
+    let client = Client::new(&web, Udp, target, "a damaged datagram", move |turn: Turn| {
+        let receiver = sink.udp_listener(turn.patience)?;
+        let mut datagram = [own, target.port(), LENGTH, 0x1234].map(u16::to_be_bytes).concat();
+        datagram.resize(LENGTH.into(), b'x');
+        let raw = Socket::new(Domain::IPV4, Type::RAW, Some(socket2::Protocol::UDP))?;
+        raw.send_to(&datagram, &SocketAddr::new(target.ip(), 0).into())?;
+        Ok(receiver.recv(&mut [0; 1500]).map(|_| Works)?)
+    });
+    Case::healthy().attempt(client, TimesOut, expect)
+}
+
+/// The sender is told, so this is no black hole.
+fn too_big_once(lab: &mut Lab) -> Case {
+    let node = lab.first_node();
+    let (web, sink) = (lab.pod(&node, "web"), lab.pod(&node, "sink"));
+    let (narrow, target) = (node.ip(format!("link set {} mtu 1000", sink.veth)), sink.endpoint());
+    let client = Client::new(&web, Udp, target, "one large datagram", move |turn: Turn| {
+        let receiver = sink.udp_listener(turn.patience)?;
+        udp_socket(target, 0, turn.patience)?.send_to(&[b'x'; 1200], target)?;
+        Ok(receiver.recv(&mut [0; 1500]).map(|_| Works)?)
+    });
+    let expect = Expect::failed("packet-dropped").likely().naming(&[&"PKT_TOO_BIG"]);
+    Case::fault(narrow).attempt(client, TimesOut, expect)
+}
