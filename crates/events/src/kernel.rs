@@ -145,7 +145,7 @@ pub struct Function {
 pub enum Subsystem {
     /// A packet or raw socket, which gets only a copy.
     Sniffer,
-    /// Empties the queues of a socket that has closed.
+    /// Empties the queues of a socket that has closed, or frees the parts of a reassembled packet.
     SocketTeardown,
     Icmp,
     Tcp,
@@ -179,7 +179,7 @@ const SUBSYSTEMS: &[(Subsystem, &[&str])] = &[
     (Subsystem::Sniffer, &["packet_", "tpacket_", "raw_", "rawv6_"]),
     (Subsystem::SocketTeardown, &[
         "sk_stream_kill_queues", "skb_queue_purge", "skb_rbtree_purge", "inet_sock_destruct",
-        "udp_destruct", "tcp_disconnect",
+        "udp_destruct", "tcp_disconnect", "skb_release_data",
     ]),
     (Subsystem::Icmp, &["icmp_rcv", "icmpv6_rcv", "ping_rcv"]),
     (Subsystem::Tcp, &["tcp_"]),

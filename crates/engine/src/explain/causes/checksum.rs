@@ -72,7 +72,12 @@ pub fn contrasts<'a>(case: &Case<'a>, sent: &Sighting) -> Vec<&'a FlowSummary> {
 fn arrival<'a>(case: &Case<'a>, in_tunnel: bool) -> Option<(&'a Sighting, [Option<String>; 2])> {
     let arrivals =
         case.trip.path().filter(|at| at.is_receive() && at.tunnel().is_some() == in_tunnel);
-    let at = arrivals.min_by_key(|at| (!at.is_corrupt(), at.place() != case.last().place()))?;
+    // Where the payload is not kept, only the place that refused it is known to have had it so.
+    let at_end = arrivals.clone().find(|at| at.place() == case.last().place());
+    let is_direct = case.trip.path().all(|at| at.tunnel().is_none());
+    let at = (arrivals.clone().find(|at| at.is_corrupt()))
+        .or(at_end.filter(|_| is_direct))
+        .or(arrivals.clone().next())?;
     // Between virtual devices a packet travels with its checksum unfinished, and is trusted.
     let is_checked = matches!(at.seen.checksum, ChecksumState::Unchecked | ChecksumState::Summed);
     let fault = |checksum| match checksum {
