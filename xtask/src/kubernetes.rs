@@ -34,7 +34,10 @@ impl Checks {
         let checks =
             Self { programs: programs()?, prometheus: prometheus()?, built: Scratch::new()? };
         let built = &checks.built.0;
-        command("cargo").args(["build", "--package", "svctrace-lab"]).run()?;
+        // Alone, the lab would have its dependencies built again with other features.
+        command("cargo")
+            .args(["build", "--package", "svctrace", "--package", "svctrace-lab"])
+            .run()?;
         fs::copy(paths::target().join("debug").join(PROGRAM), built.join(PROGRAM))?;
 
         // The checks use what a user would download.
