@@ -115,7 +115,9 @@ fn dropped(lab: &mut Lab, innocent_rules: usize) -> Case {
 }
 
 fn among_many(lab: &mut Lab) -> Case {
-    dropped(lab, 50_000).drill(|play| {
+    // The tracer waits for the rules in real seconds, however slowly an emulated guest reads them.
+    let rules = if Feature::Guest.is_present() { 5_000 } else { 50_000 };
+    dropped(lab, rules).drill(|play| {
         let recording = play.stage.file("many.pcapng");
         let mut tracer =
             play.start_tracer(&format!("--timeout {}s -w {recording} -- cat", play.timeout()))?;

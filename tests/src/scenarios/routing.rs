@@ -215,7 +215,12 @@ fn neighbour_table_full(lab: &mut Lab) -> Case {
         // All namespaces share the table, so these alone must overfill it.
         node.ip(entries(0..limit + 20, &node.device, "reachable")),
         set(limit.into()),
-        flush("nud noarp nud stale nud delay nud failed"),
+        flush("nud noarp nud stale nud delay nud probe nud incomplete nud failed"),
+        // One entry that can be collected, in any namespace, still lets one more in. Use those up.
+        node.shell(format!(
+            "echo '{}' | ip -force -batch - || true",
+            entries(limit + 20..limit + 80, &node.device, "reachable")
+        )),
     ])
     .attempt(web.lookup(dns.target()), TimesOut, expect)
     .printed_fix(set(1024))
